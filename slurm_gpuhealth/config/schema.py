@@ -48,7 +48,7 @@ SECTIONS: dict[str, dict[str, v.Parser[Any]]] = {
     "paths": dict.fromkeys(Paths._fields, v.path),
     "slurm": {"client": v.choice({"cli": "cli", "pyslurm": "pyslurm"})},
     "prolog": _JOB_HOOK,
-    "epilog": {**_JOB_HOOK, "kill_leftovers": v.boolean},
+    "epilog": {**_JOB_HOOK, "kill_leftovers": v.boolean, "diag_budget": v.duration(0, 3600)},
     "healthcheck": {
         "diag_level": v.integer(0, 1, ", since a job can start during a health check"),
         "deadline": v.duration(1, 58, ", since Slurm kills a health check at 60 s"),
@@ -71,7 +71,7 @@ SECTIONS: dict[str, dict[str, v.Parser[Any]]] = {
         "reboot_timeout": v.duration(1),
         "stop_services": v.list_of(v.text),
         **dict.fromkeys(("repair_command", "before_repair", "after_repair"), v.command),
-        **dict.fromkeys(("retry_after", "job_wait", "probation", "incident_window"), v.duration()),
+        **dict.fromkeys(("retry_after", "job_wait", "probation", "incident_window", "link_wait"), v.duration()),
         "max_retries": v.integer(0, 30),
         "max_incidents": v.integer(1, 1000),
         "adopt_reasons": v.list_of(v.text),

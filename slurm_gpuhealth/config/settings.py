@@ -43,6 +43,10 @@ class Paths(NamedTuple):
     all_reduce_perf: str | None = None
     nvbandwidth: str | None = None
     pyslurm: str | None = None
+    dev: str = "/dev"
+    modprobe: str | None = None
+    rmmod: str | None = None
+    systemd_run: str | None = None
 
 
 class SlurmSettings(NamedTuple):
@@ -58,6 +62,7 @@ class EpilogSettings(NamedTuple):
     diag_level: int = 1
     deadline: float = 30
     kill_leftovers: bool = False
+    diag_budget: float = 4
 
 
 class Dcgm(NamedTuple):
@@ -91,7 +96,14 @@ class Recovery(NamedTuple):
     required_tests: tuple[str, ...] | None = None
     diag_timeout: float | None = None
     reboot_timeout: float = 1800
-    stop_services: tuple[str, ...] = ("nvidia-dcgm-exporter", "dcgm-exporter", "nvidia-dcgm", "nvidia-persistenced")
+    stop_services: tuple[str, ...] = (
+        "nvsm",
+        "nvidia-dcgm-exporter",
+        "dcgm-exporter",
+        "nvidia-dcgm",
+        "nvidia-imex",
+        "nvidia-persistenced",
+    )
     repair_command: tuple[str, ...] = ()
     before_repair: tuple[str, ...] = ()
     after_repair: tuple[str, ...] = ()
@@ -102,6 +114,7 @@ class Recovery(NamedTuple):
     max_incidents: int = 3
     incident_window: float = 28 * 86400
     adopt_reasons: tuple[str, ...] = ()
+    link_wait: float = 180
 
 
 class Load(NamedTuple):

@@ -67,6 +67,14 @@ class Activity(NamedTuple):
     power: float | None  # watts
 
 
+class GpuSettings(NamedTuple):
+    """What an administrator sets with nvidia-smi, and a reset or a reboot loses."""
+
+    persistence: int | None
+    power_limit: float | None  # watts; unlike the enforced limit, it leaves out a cap that the BMC sets
+    compute_mode: int | None
+
+
 class GpuReading(NamedTuple):
     """A value is None where the GPU did not give it; `errors` has the NVML code of each such query."""
 
@@ -93,6 +101,7 @@ class GpuReading(NamedTuple):
     counters: Mapping[str, int] | None = None
     pids: Sequence[int] = ()
     activity: Activity | None = None
+    settings: GpuSettings | None = None  # only in a deep reading
 
 
 class Probe(Word):
@@ -109,6 +118,7 @@ class NvmlReading(NamedTuple):
     init_error: int | None = None
     gpus: tuple[GpuReading, ...] = ()
     driver: str | None = None
+    seconds: float = 0  # how long the probe ran, or how long an earlier one has been stuck
 
 
 class CudaReading(NamedTuple):

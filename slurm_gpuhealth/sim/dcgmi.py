@@ -65,7 +65,8 @@ def _nvvs(machine: Machine, level: int, client: int | None) -> None:
     os.setsid()
     for fd in (0, 1, 2):
         os.dup2(os.open(os.devnull, os.O_RDWR), fd)
-    work = Deadline.after(machine.hardware.dcgm.seconds if level > 1 else 0)
+    dcgm = machine.hardware.dcgm
+    work = Deadline.after(dcgm.seconds if level > 1 else dcgm.level1_seconds)
     while (not work.expired or level >= machine.hardware.dcgm.hold_from_level) and client in (None, os.getppid()):
         time.sleep(0.05)
 

@@ -60,6 +60,8 @@ class SimGpu(_Part):
     fabric: list[int] | None = [3, 0, 0xAA]  # state, status, health mask
     inforom_ok: bool = True
     power_limit: int = 700
+    default_power_limit: int = 700
+    compute_mode: int = 0
     vbios: str = "96.00.99.00.01"
     pids: list[int] = []
     dcgm_sees_replays: bool = False
@@ -92,6 +94,7 @@ class Dcgm(_Part):
     engine: bool = True
     ids: list[str] = []  # UUIDs, in the order that the engine found at its start
     seconds: float = 0  # how long a diag above level 1 takes
+    level1_seconds: float = 0
     hold_from_level: int = 5  # a diag of this level or higher runs until this is raised
     hangs: bool = False
     plugins: bool = True
@@ -111,6 +114,10 @@ class Hardware(_Part):
     driver_error: int = 0  # what nvmlInit answers
     unkillable: bool = False  # a process that the driver blocks survives SIGKILL
     reset_blocked: bool = False
+    init_seconds: float = 0  # how long nvmlInit takes
+    daemon_sets_persistence: bool = True  # False: nvidia-persistenced starts with --no-persistence-mode
+    trains_slowly: bool = False  # a reset leaves the NVLinks training
+    training: bool = False  # until this is cleared, the NVLinks are down and CUDA cannot start
     next_seq: int = 0
     ports: list[SimPort] = []
     driver: str = "570.148.08"
@@ -159,7 +166,10 @@ class Hardware(_Part):
             gpu.uncorrected, gpu.remap_pending, gpu.stuck = 0, False, False
             gpu.retirement_pending = gpu.repair_pending = False
             gpu.mig = []
+            gpu.power_limit, gpu.compute_mode = gpu.default_power_limit, 0
+            gpu.persistence = gpu.persistence and self.daemon_sets_persistence
             gpu.recovery_action = 0 if gpu.recovery_action == 1 else gpu.recovery_action
+        self.training = self.trains_slowly
 
     def reboot(self) -> None:
         self.reset()

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from slurm_gpuhealth import files
@@ -43,8 +43,10 @@ class Machine:
     def build(self, hardware: Hardware, libraries: Path) -> None:
         from slurm_gpuhealth.process import own_module
 
-        for folder in ("lib", "bin", "bindings"):
+        for folder in ("lib", "bin", "bindings", "dev"):
             (self.dir / folder).mkdir(parents=True)
+        for gpu in hardware.gpus:
+            (self.dir / f"dev/nvidia{gpu.minor}").touch()
         for library in libraries.iterdir():
             (self.dir / "lib" / library.name).symlink_to(library)
         write_program(self.dir / "bin/dcgmi", *own_module("sim.dcgmi", str(self.dir)), first=_READY_ANSWERS)
@@ -131,6 +133,18 @@ class Machine:
     def nvml_is_held(self) -> bool:
         """Whether a resident client has the GPUs open."""
         return files.is_locked(str(self.dir / "nvml.txt.lock"))
+
+    @property
+    def gpus_are_open(self) -> bool:
+        """Whether a process or the nvidia_drm module has a GPU open, which makes a reset fail."""
+        devices = {(info.st_dev, info.st_ino) for info in map(os.stat, self.dir.glob("dev/nvidia[0-9]*"))}
+        for process in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                for fd in (process / "fd").iterdir():
+                    with suppress(OSError):
+                        if ((info := fd.stat()).st_dev, info.st_ino) in devices:
+                            return True
+        return (self.dir / "sys/module/nvidia_drm").exists()
 
     def denied(self) -> bool:
         """Whether a device cgroup keeps this process from any of the GPUs."""

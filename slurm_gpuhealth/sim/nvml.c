@@ -99,6 +99,7 @@ int nvmlInitWithFlags(unsigned flags) {
     int code = load() ? ask(LIBRARY, "init", &values) : DRIVER_NOT_LOADED;
     if (code) return code;
     int total = atoi(values);
+    if (!ask(LIBRARY, "init_time", &values)) usleep((useconds_t)(atof(values) * 1e6));
     count = 0;
     for (int id = 0; id < total && id < MAX_GPUS; id++) {
         /* A device cgroup hides the GPUs whose files it denies. */
@@ -121,9 +122,11 @@ int nvmlDeviceGetCount_v2(unsigned *out) {
     const char *values;
     if (!initialised) return UNINITIALIZED;
     if (++calls == 2) {
-        char lock[4200];
-        snprintf(lock, sizeof lock, "%s.lock", path);
-        flock(open(lock, O_RDWR | O_CREAT, 0644), LOCK_SH);
+        char file[4200];
+        snprintf(file, sizeof file, "%s.lock", path);
+        flock(open(file, O_RDWR | O_CREAT, 0644), LOCK_SH);
+        snprintf(file, sizeof file, "%.*s/dev/nvidia0", (int)(strrchr(path, '/') - path), path);
+        open(file, O_RDONLY | O_CLOEXEC);
     }
     *out = count;
     if (calls == 1) return SUCCESS;
@@ -273,6 +276,8 @@ BY(nvmlDeviceGetNvLinkState, "nvlink")
 ONE(nvmlDeviceGetRetiredPagesPendingStatus, "retiring")
 ONE(nvmlDeviceGetPersistenceMode, "persistence")
 ONE(nvmlDeviceGetEnforcedPowerLimit, "power")
+ONE(nvmlDeviceGetPowerManagementLimit, "power_setting")
+ONE(nvmlDeviceGetComputeMode, "compute_mode")
 ONE(nvmlDeviceGetCurrPcieLinkWidth, "width")
 ONE(nvmlDeviceGetMaxPcieLinkWidth, "max_width")
 ONE(nvmlDeviceGetMaxPcieLinkGeneration, "max_generation")

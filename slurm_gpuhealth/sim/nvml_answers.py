@@ -43,6 +43,8 @@ def _condition(gpu: SimGpu) -> dict[str, object]:
         "temperature.0.0": gpu.temperature,
         "persistence": int(gpu.persistence),
         "power": gpu.power_limit * 1000,
+        "power_setting": gpu.power_limit * 1000,
+        "compute_mode": gpu.compute_mode,
         "width": gpu.width,
         "max_width": gpu.max_width,
         "max_generation": 5,
@@ -95,7 +97,11 @@ def _recent(gpu: SimGpu) -> dict[str, object]:
 def _lines(hardware: Hardware) -> Iterator[str]:
     yield f"-1 init {hardware.driver_error} {len(hardware.counted)}"
     yield f"-1 driver 0 {hardware.driver}"
+    yield f"-1 init_time 0 {hardware.init_seconds}"
     for number, gpu in enumerate(hardware.counted):
+        if hardware.training:  # the first line for a query is the one that is read
+            for link in range(len(gpu.nvlinks)):
+                yield from (f"{number} nvlink.{link}.0 0 0", f"{number} field.165.{link} 0 0")
         yield f"{number} file 0 {hardware.device_file(gpu)}"
         if gpu.stuck or gpu.lost:
             hang = _HANG_UNKILLABLY if hardware.unkillable else _HANG
@@ -116,7 +122,8 @@ def render(hardware: Hardware) -> str:
 
 def render_cuda(hardware: Hardware) -> str:
     gpus = [gpu for gpu in hardware.counted if not gpu.lost]
-    lines = [f"{hardware.cuda_error or 100 * bool(hardware.driver_error)} {hardware.cuda_failures} {len(gpus)}"]
+    error = 802 if hardware.training else hardware.cuda_error or 100 * bool(hardware.driver_error)
+    lines = [f"{error} {hardware.cuda_failures} {len(gpus)}"]
     for gpu in gpus:
         *others, last = gpu.mig or [gpu.uuid]  # a fault lies in one instance's share
         lines += [

@@ -117,6 +117,7 @@ class Sandbox:
             "kmsg": "kmsg",
             "boot_id": "boot_id",
             "sysfs": "sys",
+            "dev": "dev",
             "nvidia_lib": "lib",
             "dcgm_bindings": "bindings",
             "dcgmi": "bin/dcgmi",

@@ -6,7 +6,17 @@ from typing import Any
 
 from slurm_gpuhealth.model.deadline import Deadline
 from slurm_gpuhealth.model.gpus import Gpu
-from slurm_gpuhealth.model.readings import Activity, Fabric, GpuReading, NvmlReading, Pcie, Remap, Retired, Temperature
+from slurm_gpuhealth.model.readings import (
+    Activity,
+    Fabric,
+    GpuReading,
+    GpuSettings,
+    NvmlReading,
+    Pcie,
+    Remap,
+    Retired,
+    Temperature,
+)
 from slurm_gpuhealth.sources.probe import Answers, ChildProbe, driver_env
 
 _PARTS = {
@@ -16,6 +26,7 @@ _PARTS = {
     "pcie": Pcie,
     "fabric": Fabric,
     "activity": Activity,
+    "settings": GpuSettings,
 }
 
 
@@ -32,7 +43,7 @@ class NvmlProbe:
 def nvml_reading(answers: Answers) -> NvmlReading:
     gpus = tuple(map(gpu_reading, answers.all("reading")))
     problem = answers.problem or answers.one("problem") or ""
-    return NvmlReading(answers.probe, problem, answers.one("init_error"), gpus, answers.one("driver"))
+    return NvmlReading(answers.probe, problem, answers.one("init_error"), gpus, answers.one("driver"), answers.seconds)
 
 
 def gpu_reading(values: dict[str, Any]) -> GpuReading:

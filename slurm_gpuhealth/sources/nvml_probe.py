@@ -187,6 +187,12 @@ def _deep(gpu: Device, links: int) -> dict[str, Any]:
     }
 
 
+def _settings(gpu: Device, persistence: bool | None) -> list[float | None]:
+    limit = gpu.ask("power_setting", "GetPowerManagementLimit")
+    mode = gpu.ask("compute_mode", "GetComputeMode")
+    return [None if persistence is None else int(persistence), limit and limit / 1000, mode]
+
+
 def _processes(gpu: Device) -> list[int]:
     kinds = ("GetComputeRunningProcesses", "GetGraphicsRunningProcesses", "GetMPSComputeRunningProcesses")
     return sorted({process.pid for kind in kinds for process in gpu.ask("processes", kind) or ()})
@@ -210,6 +216,7 @@ def read_gpu(
     reading = {**_identity(gpu, number), **_memory(gpu), **_condition(gpu), **_links(gpu)}
     if "deep" in extras:
         reading |= _deep(gpu, len(reading["nvlinks"] or ()))
+        reading["settings"] = _settings(gpu, reading["persistence"])
     if "processes" in extras:
         reading["pids"] = _processes(gpu)
     if "activity" in extras:

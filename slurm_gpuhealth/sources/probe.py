@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -31,6 +32,7 @@ class Answers(NamedTuple):
     probe: Probe
     problem: str = ""
     messages: Sequence[dict[str, Any]] = ()
+    seconds: float = 0  # how long the probe ran, or how long an earlier one has been stuck
 
     def all(self, key: str) -> list[Any]:
         return [message[key] for message in self.messages if key in message]
@@ -43,7 +45,7 @@ class ChildProbe:
     """One run of a module in `sources`, begun at once so that the caller can do other work meanwhile.
 
     The child holds the lock, so while one is stuck no other starts. The lock file has the holder's
-    deadline, which tells a stuck probe from one that is only ahead in the queue.
+    deadline, which tells a stuck probe from one that is only ahead in the queue, and the time when it started.
     """
 
     def __init__(
@@ -61,14 +63,16 @@ class ChildProbe:
         self._child: process.Child | None = None
         self._fair = False  # whether it had enough of its time for a miss to mean something
         self._problem = ""
+        self._started = 0.0
         self._try_to_start()
 
     def _try_to_start(self, patience: Deadline | None = None) -> None:
         try:
             with Lock(self._lock_path, patience) as lock:
+                self._started = time.monotonic()
                 for fd in lock.fds:
                     with suppress(OSError):
-                        os.pwrite(fd, f"{self._deadline.at:<32}".encode(), 0)
+                        os.pwrite(fd, f"{self._deadline.at:<32}{self._started:<32}".encode(), 0)
                 argv = process.own_module(f"sources.{self._module}", str(self._deadline.remaining), *self._args)
                 self._child = process.Child(argv, self._env, keep_fds=lock.fds)
                 self._fair = self._deadline.remaining >= self._allowed / 2
@@ -77,27 +81,31 @@ class ChildProbe:
         except ProgramError as error:
             self._problem = str(error)
 
-    def _holder_is_stuck(self) -> bool:
-        try:
-            return Deadline(float(read_text(self._lock_path or "") or "") + _TIME_TO_DIE).expired
-        except ValueError:
-            return False
+    def _stuck_for(self) -> float | None:
+        """How long the lock's holder has run, if it has outlived its deadline."""
+        with suppress(ValueError, IndexError):
+            times = [float(word) for word in (read_text(self._lock_path or "") or "").split()]
+            if Deadline(times[0] + _TIME_TO_DIE).expired:
+                return time.monotonic() - times[-1]
+        return None
 
     def answers(self, sooner: Deadline | None = None) -> Answers:
         """Wait for them. Giving up `sooner` than the deadline is not a miss."""
         deadline = min(self._deadline, sooner or self._deadline)
         while not self._child and not self._problem and not deadline.expired:
-            stuck = self._holder_is_stuck()
+            stuck = self._stuck_for()
             self._try_to_start(deadline.within(0.1))
-            if stuck and not self._child and self._holder_is_stuck():
-                return Answers(Probe.MISSED, f"an earlier probe of {self._subject} is still stuck")
+            if stuck and not self._child and self._stuck_for():
+                return Answers(Probe.MISSED, f"an earlier probe of {self._subject} is still stuck", seconds=stuck)
         if not self._child:
             return Answers(Probe.NOT_RUN, self._problem or f"ran out of time behind other probes of {self._subject}")
         try:
             self._child.wait(deadline)
         finally:
             finished = self._child.close()
-        return self._read(finished)
+        answers = self._read(finished)
+        ended = max(answers.all("at")) if answers.probe is Probe.DONE else time.monotonic()
+        return answers._replace(seconds=ended - self._started)
 
     def _read(self, finished: process.Finished) -> Answers:
         messages = []
