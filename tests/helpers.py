@@ -6,6 +6,7 @@ import signal
 from contextlib import closing, suppress
 
 from slurm_gpuhealth import files
+from slurm_gpuhealth.sim.systemctl import define
 from slurm_gpuhealth.store.database import Database
 from slurm_gpuhealth.store.store import Store
 
@@ -151,6 +152,18 @@ def spy_on_slurm(sandbox, before=""):
     return lambda: log.read_text().splitlines()
 
 
+def systemctl(cluster, *args):
+    return cluster.run(str(cluster["node01"].dir / "bin/systemctl"), *args)
+
+
+def run_units(cluster, units):
+    for name, unit in units.items():
+        define(cluster["node01"], name, unit)
+    cluster.configure(paths={"systemctl": str(cluster["node01"].dir / "bin/systemctl")})
+    systemctl(cluster, "start", *units).check_returncode()
+    (cluster["node01"].dir / "calls.log").write_text("")
+
+
 def replace_python(sandbox, script):
     """Bind the hooks to a shell script in place of Python."""
     stand_in = sandbox.dir / "python"
@@ -216,6 +229,6 @@ def tend_until_quiet(cluster, node="node01"):
 def steps(machine):
     """The repairs and long tests that a node has been through."""
     words = {"nvidia-smi": "reset", "reboot": "reboot", "site": "site"}
-    calls = [call.split() for call in machine.calls()]
+    calls = [call.split() for call in machine.calls() if not call.startswith("nvidia-smi -i")]
     done = [f"-r {call[3]}" if call[1:2] == ["diag"] else words.get(call[0]) for call in calls]
     return [step for step in done if step not in (None, "-r 1")]

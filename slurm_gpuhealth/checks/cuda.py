@@ -11,8 +11,9 @@ from slurm_gpuhealth.model.readings import CudaReading
 CHECK = "cuda"
 _BUSY = {2, 46}  # out of memory; held by another process
 _UNCORRECTABLE = 214
+FABRIC_NOT_READY = 802
 _CAUSES = {
-    802: ("the NVLink fabric is not ready", Remedy.RETEST),
+    FABRIC_NOT_READY: ("the NVLink fabric is not ready", Remedy.RETEST),
     803: ("the driver does not match its library", Remedy.REBOOT),
     804: ("the driver does not match its library", Remedy.REBOOT),
 }

@@ -21,6 +21,10 @@ _UNUSABLE = {
 }
 
 
+def is_not_loaded(finding: Finding) -> bool:
+    return (finding.check, finding.summary) == ("driver", NOT_LOADED)
+
+
 def identified(reading: NvmlReading, known: Sequence[Gpu]) -> NvmlReading:
     """Put a name to each GPU that no longer gives its own, from the GPUs that the node is known to have."""
     answering = {gpu.gpu.pci for gpu in reading.gpus}
@@ -29,7 +33,7 @@ def identified(reading: NvmlReading, known: Sequence[Gpu]) -> NvmlReading:
     return reading._replace(gpus=tuple(gpus))
 
 
-def judge(reading: NvmlReading, setting: Setting, known: Sequence[Gpu], missed_last: bool) -> Iterator[Finding]:
+def judge(reading: NvmlReading, setting: Setting, known: Sequence[Gpu], hung: bool) -> Iterator[Finding]:
     expected = setting.expect.gpus or len(known)  # 0 where nothing says that the node has GPUs
     found = [finding for gpu in reading.gpus for finding in run_checks(gpu, setting)]
     lost = any(finding.code == "lost" for finding in found)
@@ -38,7 +42,7 @@ def judge(reading: NvmlReading, setting: Setting, known: Sequence[Gpu], missed_l
     if reading.driver and not is_pinned(reading.driver, setting.expect.driver):
         summary = f"is {reading.driver}, not {' or '.join(setting.expect.driver)}"
         yield Finding("driver_version", Status.FAILURE, summary, None, Remedy.RETEST, Basis.CIRCUMSTANTIAL, "driver")
-    if reading.probe is Probe.MISSED and missed_last:
+    if reading.probe is Probe.MISSED and hung:
         summary = "NVML hung twice running"
         yield Finding("nvml", Status.FAILURE, summary, None, Remedy.REBOOT, Basis.CIRCUMSTANTIAL, "hang")
     elif reading.probe is not Probe.DONE:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from slurm_gpuhealth.cli.common import ConfigOption, JsonOption, leave, own_config, print_json, print_table
+from slurm_gpuhealth.cli.common import ConfigOption, JsonOption, leave, node_config, print_json, print_table
 from slurm_gpuhealth.cli.speeds import Speed, cells, print_speeds
 from slurm_gpuhealth.errors import UsageError
 from slurm_gpuhealth.model.findings import Finding, worst
@@ -44,7 +44,7 @@ def check(
     wanted = (gpus or "").replace(",", " ").split()
     if gpus is not None and not wanted:
         raise UsageError("--gpus names no GPU; write a list such as 0,3")
-    settings = own_config(context, config)
+    settings = node_config(context, config)
     chosen = None if suite is None else flow.find_suite(settings, suite)
     level = (chosen.level if chosen else 0) if level is None else level
     checked = flow.check(settings, level, wanted, chosen)

@@ -45,7 +45,16 @@ def config_file(context: typer.Context, option: str | None) -> ConfigFile:
 
 
 def own_config(context: typer.Context, option: str | None) -> Config:
+    """The settings for a command that does not act as a compute node, and so needs no exact name."""
     return config_file(context, option).for_node(node_name())
+
+
+def node_config(context: typer.Context, option: str | None) -> Config:
+    """The settings that the hooks have on this node."""
+    from slurm_gpuhealth.slurm.node_name import ask_slurm
+
+    file = config_file(context, option)
+    return file.for_node(ask_slurm(file) or node_name())
 
 
 def connect(context: typer.Context, option: str | None) -> Transport:

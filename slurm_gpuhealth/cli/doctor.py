@@ -9,7 +9,7 @@ from slurm_gpuhealth.node.doctor import examine
 
 def doctor(context: typer.Context, config: common.ConfigOption = None, as_json: common.JsonOption = False) -> None:
     """Check this node's set-up and slurm.conf. It says what would stop gpuhc from working, and the fix."""
-    found = sorted(examine(common.own_config(context, config)), key=lambda finding: -finding.status.rank)
+    found = sorted(examine(common.node_config(context, config)), key=lambda finding: -finding.status.rank)
     status = worst(finding.status for finding in found)
     rows = [(finding.status, finding.check, finding.summary, finding.evidence) for finding in found]
     if as_json:

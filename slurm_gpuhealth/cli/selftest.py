@@ -39,7 +39,7 @@ def selftest(
     as_json: common.JsonOption = False,
 ) -> None:
     """Try every source on this node, read-only. It says which worked."""
-    settings = common.own_config(context, config)
+    settings = common.node_config(context, config)
     if save is not None:
         saved.check_path(save)
     test = run.selftest(settings)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from slurm_gpuhealth.cli.common import ConfigOption, JsonOption, own_config, print_json
+from slurm_gpuhealth.cli.common import ConfigOption, JsonOption, node_config, print_json
 from slurm_gpuhealth.config.settings import DEFAULT_DIR
 from slurm_gpuhealth.node.setup import install
 
@@ -19,7 +19,7 @@ def setup(
     as_json: JsonOption = False,
 ) -> None:
     """Write the hooks and a first config. It prints the lines for slurm.conf."""
-    installed = install(directory, own_config(context, config))
+    installed = install(directory, node_config(context, config))
     if as_json:
         print_json(**installed._asdict())
         return

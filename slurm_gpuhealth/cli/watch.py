@@ -5,13 +5,13 @@ import os
 import typer
 
 from slurm_gpuhealth import process
-from slurm_gpuhealth.cli.common import ConfigOption, own_config
+from slurm_gpuhealth.cli.common import ConfigOption, node_config
 from slurm_gpuhealth.errors import UsageError
 
 
 def watch(context: typer.Context, config: ConfigOption = None) -> None:
     """Stay resident, to drain at once on a fault. It also spares each Prolog its checks. SIGHUP reloads the config."""
-    settings = own_config(context, config)
+    settings = node_config(context, config)
     if not settings.file:
         raise UsageError(
             "there is no config, and the watcher must have the hooks' own; run gpuhc setup, or give --config"

@@ -14,7 +14,7 @@ from slurm_gpuhealth.fleet.transport import Transport, pool_for
 from slurm_gpuhealth.fleet.unseen import Unseen
 from slurm_gpuhealth.model.deadline import Deadline
 from slurm_gpuhealth.model.nodes import NodeState
-from slurm_gpuhealth.model.runs import Outcome, Request, Result, Run, Step
+from slurm_gpuhealth.model.runs import Outcome, Request, Result, Run
 from slurm_gpuhealth.policy.outcomes import unproven
 
 _RECONNECT_TIME = 30
@@ -105,10 +105,9 @@ class Requalification:
                         if not run.outcome:
                             self._show(name, run.detail)
             except Unreachable:
-                rebooting = run.step is Step.REBOOT
-                allowed = (
-                    self._transport.config.for_node(name).recovery.reboot_timeout if rebooting else _RECONNECT_TIME
-                )
+                # slurmd is away during a reboot, and may be during any other repair.
+                repair_time = self._transport.config.for_node(name).recovery.reboot_timeout
+                allowed = repair_time if run.step.is_repair else _RECONNECT_TIME
                 patience = patience or Deadline.after(allowed)
                 if patience.expired:
                     raise

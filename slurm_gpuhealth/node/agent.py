@@ -108,6 +108,17 @@ def _renew(node: Node, asked: dict[str, Any]) -> None:
         ErrandBox(node, asked["id"]).renew()
 
 
+def _blocks_the_reset(node: Node) -> bool:
+    """Where GPUs are accounted, the slurmstepd of this very step holds them open.
+
+    The step ends once the worker has stopped slurmd, since until then the head node would start another.
+    """
+    from slurm_gpuhealth.slurm.slurmd import slurmd_pids
+    from slurm_gpuhealth.sources.holders import holds_a_gpu
+
+    return holds_a_gpu(os.getppid(), node.config.paths.dev) and not slurmd_pids()
+
+
 def _follow(node: Node, asked: dict[str, Any]) -> None:
     _start_worker(node, asked)
     deadline, last = Deadline.after(0 if asked["once"] else _FOLLOW_TIME), None
@@ -118,7 +129,7 @@ def _follow(node: Node, asked: dict[str, Any]) -> None:
         if (run, working) != last:
             _say(run=run.to_json(), working=working)
             last, pause = (run, working), 0.2
-        if run.outcome or not working or deadline.expired:
+        if run.outcome or not working or deadline.expired or (run.step is Step.RESET and _blocks_the_reset(node)):
             return
         time.sleep(pause)
         pause = min(pause * 1.2, 2)

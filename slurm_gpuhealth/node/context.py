@@ -28,6 +28,14 @@ from slurm_gpuhealth.store.store import Store
 ATTENTION = "attention"
 
 _LEVELS = {Status.OK: "info", Status.WARNING: "warning", Status.UNKNOWN: "warning", Status.FAILURE: "error"}
+# Sites forward syslog by its priority, and must hear of these.
+_LEVELS_BY_KIND = {"drain": "warning", "hold": "warning", "take-over": "warning", "refuse": "warning", "alert": "error"}
+# Set for the processes that share the watcher's systemd sandbox.
+_SANDBOXED = "GPUHC_SANDBOXED"
+
+
+def _level(event: Event) -> str:
+    return _LEVELS_BY_KIND.get(event.kind) or (_LEVELS[event.finding.status] if event.finding else "info")
 
 
 def _unusable(state_dir: str, create: bool) -> str | None:
@@ -48,6 +56,7 @@ class Node:
         self.config, self.name = config, config.node
         self.boot_id = host.boot_id(config.paths.boot_id)
         self.read_only = read_only
+        self._sandboxed = role == "watch" or _SANDBOXED in os.environ
         self.exporter: process.Child | None = None  # the last that this process started
         problem = _unusable(config.state_dir, create=not read_only)
         self._dir = None if problem else config.state_dir
@@ -88,7 +97,7 @@ class Node:
     ) -> None:
         """Store and log. Whoever passes an incident, or begins or ends a run, holds the node lock."""
         for event in events:
-            self.log.write(_LEVELS[event.finding.status] if event.finding else "info", f"{event.kind}: {event.summary}")
+            self.log.write(_level(event), f"{event.kind}: {event.summary}")
         if incident and incident.phase is Phase.OPEN:
             self.marks.set(marks.BARRED)
         elif incident:
@@ -107,7 +116,20 @@ class Node:
     def nudge(self, module: str) -> process.Child | None:
         """Start a module that catches up with the store, unless one waits for its turn already."""
         with suppress(LockBusy, ProgramError), self.lock(f"{module}-next") as lock:
-            return self.detach(f"node.{module}", lock)
+            return self._outside_the_sandbox(f"node.{module}") or self.detach(f"node.{module}", lock)
+        return None
+
+    def _outside_the_sandbox(self, module: str) -> process.Child | None:
+        """Have systemd start a module for the watcher, whose own children cannot write elsewhere or become a user."""
+        configured = self.config.paths.systemd_run
+        if not self._sandboxed or not (configured or host.has_systemd()):
+            return None
+        with suppress(ProgramError):
+            argv = [process.find_program("systemd-run", configured), "--quiet", "--collect"]
+            argv.append("--property=KillMode=process")  # what the module starts in turn must outlive it
+            argv += [f"--setenv={name}={value}" for name, value in self._environment().items()]
+            command = process.own_module(module, self.config.file or "", self.name, "")
+            return process.Child([*argv, "--", *(word.replace("$", "$$") for word in command)], detached=True)
         return None
 
     def export(self) -> None:
@@ -140,7 +162,10 @@ class Node:
         """Start one of our modules so that it outlives this process, and hand it the lock."""
         fds = ",".join(map(str, lock.fds))
         argv = process.own_module(module, self.config.file or "", self.name, fds, *args)
-        env = process.clean_env(SLURMD_NODENAME=self.name)
+        env = self._environment() | ({_SANDBOXED: "1"} if self._sandboxed else {})
+        return process.Child(argv, env, keep_fds=lock.fds, detached=True)
+
+    def _environment(self) -> dict[str, str]:
         from slurm_gpuhealth.slurm.conf import slurm_env
 
-        return process.Child(argv, env | slurm_env(self.config.paths.slurm_conf), keep_fds=lock.fds, detached=True)
+        return process.clean_env(SLURMD_NODENAME=self.name) | slurm_env(self.config.paths.slurm_conf)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from slurm_gpuhealth.checks import cuda
 from slurm_gpuhealth.model.deadline import Deadline
 from slurm_gpuhealth.model.findings import Finding, Status, unknown
-from slurm_gpuhealth.model.readings import GpuReading
+from slurm_gpuhealth.model.readings import CudaReading, GpuReading
 from slurm_gpuhealth.node.context import Node
 from slurm_gpuhealth.sources import host
 from slurm_gpuhealth.sources.cuda import start_cuda
@@ -15,12 +15,19 @@ from slurm_gpuhealth.sources.cuda import start_cuda
 _START_TIME, _MEMORY_TIME = 120, 600
 
 
+def _start(node: Node) -> CudaReading:
+    return start_cuda(node.config.paths.nvidia_lib, node.path("cuda.lock"), Deadline.after(_START_TIME))
+
+
+def waits_for_fabric(node: Node) -> bool:
+    return _start(node).error == cuda.FABRIC_NOT_READY
+
+
 def start_up(node: Node, gpus: int) -> list[Finding]:
     """It makes no context, so it disturbs no job."""
     if host.inside_a_job():
         return []
-    reading = start_cuda(node.config.paths.nvidia_lib, node.path("cuda.lock"), Deadline.after(_START_TIME))
-    return list(cuda.judge(reading, gpus))
+    return list(cuda.judge(_start(node), gpus))
 
 
 def instead_of_diag(

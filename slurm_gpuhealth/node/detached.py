@@ -37,11 +37,14 @@ def run_in_turn(role: str, work: Callable[[Node], None], *, lifetime: int) -> in
     """For Node.nudge. One runs and one may wait, which will find whatever is stored until its turn comes."""
 
     def take_turn(node: Node, next_in_line: Lock, args: list[str]) -> int:
-        with suppress(LockBusy), node.lock(role, Deadline.after(lifetime + 5)):
-            next_in_line.close()
-            signal.alarm(lifetime)
-            work(node)
-            return 0
+        with suppress(LockBusy):
+            if not next_in_line.fds:  # systemd started it, and passes on no lock
+                next_in_line = node.lock(f"{role}-next", Deadline.after(2))
+            with node.lock(role, Deadline.after(lifetime + 5)):
+                next_in_line.close()
+                signal.alarm(lifetime)
+                work(node)
+                return 0
         return 3
 
     return run_detached(role, take_turn, strict=False)

@@ -16,14 +16,19 @@ from slurm_gpuhealth.checks.slurm_conf import advice
 from slurm_gpuhealth.config.settings import DEFAULT_DIR, Config
 from slurm_gpuhealth.errors import ProgramError, SlurmError, UsageError
 from slurm_gpuhealth.model.findings import Finding, Remedy, Status
-from slurm_gpuhealth.node import check, setup
+from slurm_gpuhealth.node import check, gpu_reset, processes, setup
+from slurm_gpuhealth.node.context import Node
 from slurm_gpuhealth.slurm.client import Slurm
+from slurm_gpuhealth.sources.holders import DRM, drm_module
 
 # What a check that cannot run, or that warns of a setting, needs; by a word of what it says.
 _FIXES = {
     **diag.FIXES,
     "dcgmi is ": "install DCGM, or set paths.dcgmi; no node can be requalified without it",
-    "persistence mode": "enable nvidia-persistenced; without it each hook takes seconds and ECC counts are lost",
+    "persistence mode": (
+        "run nvidia-persistenced without --no-persistence-mode, which Ubuntu's unit has;"
+        " with the mode off, each hook takes seconds and ECC counts are lost"
+    ),
     "kmsg": "run as root, on the host and not in a container",
     "in the last hour": "read hook-error in state_dir",
 }
@@ -79,6 +84,23 @@ def _slurm(config: Config, directory: str) -> Iterator[Finding]:
         yield advice("pyslurm", line, 'build pyslurm against this Slurm, or set slurm.client = "cli"')
 
 
+def _reset(node: Node) -> Iterator[Finding]:
+    try:
+        lasting = gpu_reset.lasting_holders(node)
+    except ProgramError as error:
+        yield advice("reset", str(error), "see systemctl status", Status.UNKNOWN)
+        return
+    for holder in lasting:
+        if holder.is_slurm:
+            fix = "run slurmd under systemd, or stop and start it in recovery.before_repair and recovery.after_repair"
+        else:
+            fix = f"end it, or add {holder.unit or 'its systemd unit'} to recovery.stop_services"
+        yield advice("reset", f"{holder} holds the GPUs open, so a reset would fail", fix)
+    if (module := drm_module(node.config.paths.sysfs)) and module.users:
+        fix = "add what uses it, such as a display manager, to recovery.stop_services, or do not load it"
+        yield advice("reset", f"the {DRM} module is in use, so a reset would fail", fix)
+
+
 def _tools(config: Config) -> Iterator[Finding]:
     """A level 1 diag is the one sure way to learn that DCGM has its plugins."""
     checked = check.check(config, 0 if config.expect.gpus == 0 else 1, ())
@@ -96,9 +118,18 @@ def _tools(config: Config) -> Iterator[Finding]:
             process.find_program("nvidia-smi", config.paths.nvidia_smi)
         except ProgramError as error:
             yield advice("nvidia-smi", f"{error}, so no GPU can be reset", "set paths.nvidia_smi")
+        yield from _reset(Node(config, "doctor", read_only=True))
+
+
+def _watcher(config: Config) -> Iterator[Finding]:
+    watchers = [found.node for found in processes.detached(config.file) if found.module == "watch"]
+    if watchers and config.node not in watchers:
+        summary = f"it takes this node for {watchers[0]}, not {config.node}, so the hooks ignore it"
+        yield advice("watcher", summary, "correct or remove SLURMD_NODENAME in its unit, and restart it")
 
 
 def examine(config: Config) -> list[Finding]:
     directory = os.path.dirname(config.file) if config.file else DEFAULT_DIR
     found = [*_hooks(config, directory), *_permissions(config, directory), *_slurm(config, directory), *_tools(config)]
+    found += _watcher(config)
     return list({(finding.summary, finding.evidence): finding for finding in found}.values())

@@ -6,7 +6,7 @@ import os
 import time
 
 from slurm_gpuhealth.model.findings import Status, having
-from slurm_gpuhealth.node import job_records, running_jobs
+from slurm_gpuhealth.node import diag_timing, job_records, marks, running_jobs
 from slurm_gpuhealth.node.hook_run import HookRun
 from slurm_gpuhealth.node.jobs import HookJob
 from slurm_gpuhealth.node.passive import cursor_name, known_gpus
@@ -49,5 +49,9 @@ def run(hook: HookRun) -> None:
     if not gpus:
         gpus, level = [gpu.gpu for gpu in seen.gpus], 1
     fresh = node.store.passed_since(time.time() - _PASS_IS_FRESH, level)
-    if not (job.succeeded and fresh.issuperset(gpu.uuid for gpu in gpus)):
-        hook.diag(level, gpus)
+    if job.succeeded and fresh.issuperset(gpu.uuid for gpu in gpus):
+        return
+    if level > 1 or diag_timing.fits_the_epilog(node):  # a site that asks for level 2 has chosen to wait for it
+        hook.diag(level, gpus, gives_way=True)
+    else:
+        node.marks.set(marks.DIAG_OWED)

@@ -6,15 +6,18 @@ import time
 
 from slurm_gpuhealth.errors import LockBusy, SlurmError
 from slurm_gpuhealth.model.findings import Status, having
+from slurm_gpuhealth.model.incidents import Event
+from slurm_gpuhealth.model.nodes import NodeState
 from slurm_gpuhealth.node import (
+    gpu_settings,
     history,
     job_records,
     latest,
     marks,
     persist,
     recovery,
+    restore,
     running_jobs,
-    services,
     speeds,
     surroundings,
     suspects,
@@ -53,12 +56,24 @@ def run(hook: HookRun) -> None:
 def _observe(hook: HookRun) -> Observation:
     node, seen = hook.node, hook.observe("deep", "activity")
     history.note_versions(node, seen.driver, seen.gpus)
+    gpu_settings.remember(node, seen.gpus)
     # A fault is acted on without delay, and a worker runs these checks itself.
     if is_conclusive(seen.findings) or node.store.active_run():
         return seen
-    services.restore(node, hook.deadline.within(5))
+    _put_back(hook, seen)
     found = surroundings.everything(node, seen, hook.deadline.within(hook.deadline.remaining * 3 / 4), is_booting(node))
     return seen.plus([*found, *suspects.findings(node), *sweep.findings(node), *speeds.findings(node)])
+
+
+def _put_back(hook: HookRun, seen: Observation) -> None:
+    """Finish what a repair left undone. On a node that an administrator has resumed, settings get one more try."""
+    node = hook.node
+    restore.start_again(node, hook.deadline.within(5))
+    if node.config.dry_run or not (problem := gpu_settings.put_back(node, seen.gpus, hook.deadline.within(5))):
+        return
+    if not node.store.incident():
+        node.save(Event("alert", f"needs a person: {problem}"))
+        gpu_settings.give_up(node)
 
 
 def _check(hook: HookRun) -> None:
@@ -71,7 +86,9 @@ def _check(hook: HookRun) -> None:
     suspect = in_order and suspects.test_is_due(node) and not jobs
     sweeping = in_order and sweep.wants_to_try(node)
     adopting = bool(node.config.recovery.adopt_reasons)  # only Slurm can tell of a drain to adopt
-    state = respond(node, seen, hook.deadline, ask_slurm=due or unsettled or suspect or sweeping or adopting)
+    diag_owed = in_order and not jobs and node.marks.get(marks.DIAG_OWED) is not None
+    ask_slurm = due or unsettled or suspect or sweeping or adopting or diag_owed
+    state = respond(node, seen, hook.deadline, ask_slurm=ask_slurm)
     job_records.catch_up(node)
     latest.note(node, seen)
     warnings.show_to_jobs(node)
@@ -98,16 +115,29 @@ def _check(hook: HookRun) -> None:
         node.log.write("warning", f"{error}; the next health check tries again")
     hook.start_worker()
     if due:
-        _hourly(hook, seen, idle and not node.store.active_run())
+        _hourly(hook)
+    if due or diag_owed:
+        _diag(hook, seen, state, hourly=due)
 
 
-def _hourly(hook: HookRun, seen: Observation, idle: bool) -> None:
+def _hourly(hook: HookRun) -> None:
     node = hook.node
     node.save(memos={"asked_slurm": (node.boot_id, time.time())})
     if running_jobs.listed(node):
         _forget_vanished_jobs(hook)
-    if idle and not running_jobs.listed(node) and node.config.healthcheck.diag_level and hook.may_diag(seen):
-        hook.diag(1, [gpu.gpu for gpu in seen.gpus], cuda=True)
+
+
+def _diag(hook: HookRun, seen: Observation, state: NodeState, *, hourly: bool) -> None:
+    """Run the hourly diag of an idle node, or one that an Epilog had no time for."""
+    node = hook.node
+    if running_jobs.listed(node):
+        return
+    owed = node.marks.get(marks.DIAG_OWED) is not None
+    node.marks.clear(marks.DIAG_OWED)
+    hourly = hourly and not state.busy and bool(node.config.healthcheck.diag_level)
+    in_service = is_left_alone(state) and not state.drained and not node.store.active_run()
+    if (hourly or owed) and in_service and hook.may_diag(seen):
+        hook.diag(1, [gpu.gpu for gpu in seen.gpus], cuda=hourly, gives_way=True)
 
 
 def _forget_vanished_jobs(hook: HookRun) -> None:

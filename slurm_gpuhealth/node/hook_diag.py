@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Sequence
 
 from slurm_gpuhealth.errors import LockBusy
@@ -10,7 +11,7 @@ from slurm_gpuhealth.files import Lock
 from slurm_gpuhealth.model.deadline import Deadline
 from slurm_gpuhealth.model.findings import Finding, Status, unknown, worst
 from slurm_gpuhealth.model.gpus import Gpu
-from slurm_gpuhealth.node import diag
+from slurm_gpuhealth.node import diag, diag_timing, marks, running_jobs, scope
 from slurm_gpuhealth.node.context import Node
 from slurm_gpuhealth.node.cuda import start_up
 from slurm_gpuhealth.node.detached import run_detached
@@ -21,12 +22,15 @@ from slurm_gpuhealth.policy import incidents
 _TIME_TO_RESPOND = 120
 
 
-def run_for_hook(node: Node, level: int, gpus: Sequence[Gpu], deadline: Deadline, cuda: bool) -> Status:
+def run_for_hook(
+    node: Node, level: int, gpus: Sequence[Gpu], deadline: Deadline, *, cuda: bool, gives_way: bool
+) -> Status:
     """Start the diag and wait for it while the hook has time."""
     try:
         with node.lock("diag") as lock:
             uuids = ",".join(gpu.uuid or "" for gpu in gpus)
-            child = node.detach("node.hook_diag", lock, [str(level), str(deadline.at), uuids, *["cuda"] * cuda])
+            options = [name for name, wanted in (("cuda", cuda), ("gives-way", gives_way)) if wanted]
+            child = node.detach("node.hook_diag", lock, [str(level), str(deadline.at), uuids, *options])
     except LockBusy:
         return _say(node, diag.ANOTHER_RUNNING)
     if not child.wait(deadline):
@@ -47,13 +51,27 @@ def _work(node: Node, lock: Lock, args: list[str]) -> int:
         return _say(node, unknown("diag", "the store does not list the GPUs to test")).exit_code
     # Level 1 puts no load on a GPU. Anything higher must not run on into a job.
     deadline = diag.time_limit(node, level) if level == 1 else hook_ends
-    findings = diag.run_diag(node, lock, level, gpus, deadline).findings
-    if "cuda" in args[3:]:
+    gave_way = False
+
+    def give_way() -> bool:
+        nonlocal gave_way
+        gave_way = gave_way or ("gives-way" in args[3:] and bool(running_jobs.listed(node)))
+        return gave_way
+
+    scope.leave_slurmd(node, "diag")  # without its engine, dcgmi runs the tests itself
+    began = time.monotonic()
+    findings = diag.run_diag(node, lock, level, gpus, deadline, give_way).findings
+    if level == 1:
+        diag_timing.learn(node, time.monotonic() - began, finished=not gave_way and not deadline.expired)
+    if gave_way:
+        node.marks.set(marks.DIAG_OWED)
+        findings = [finding for finding in findings if finding.status is not Status.UNKNOWN]
+    elif "cuda" in args[3:]:
         findings += start_up(node, len(gpus))
     if is_booting(node):
         findings = list(map(incidents.during_boot, findings))
     elif any(map(incidents.needs_second_reading, findings)):
-        findings = incidents.confirmed(findings, diag.run_diag(node, lock, level, gpus, deadline).findings)
+        findings = incidents.confirmed(findings, diag.run_diag(node, lock, level, gpus, deadline, give_way).findings)
     respond(node, Observation(findings, scope="diag"), Deadline.after(_TIME_TO_RESPOND))
     return worst(finding.status for finding in findings).exit_code
 

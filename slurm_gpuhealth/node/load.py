@@ -10,7 +10,7 @@ from slurm_gpuhealth.files import Lock
 from slurm_gpuhealth.model.findings import Finding, Status, having, unknown, worst
 from slurm_gpuhealth.model.load import WHOLE_NODE, LoadReport, Plan, Speeds
 from slurm_gpuhealth.model.readings import GpuReading
-from slurm_gpuhealth.node import evidence, speeds
+from slurm_gpuhealth.node import evidence, scope, speeds
 from slurm_gpuhealth.node.context import Node
 from slurm_gpuhealth.node.passive import Observation
 from slurm_gpuhealth.node.sampling import Sampler
@@ -88,6 +88,8 @@ class Load:
     def measure(self) -> None:
         if any(reading.mig_enabled for reading in self._gpus):
             self._found.append(_skipped(ON_MIG))
+        elif group := scope.slurmd_limits():
+            self._found.append(unknown("load", f"not run, since gpuhc cannot leave the limits of slurmd in {group}"))
         else:
             self._run(list(dict.fromkeys([*self.plan.tests, *self.plan.if_installed])))
 

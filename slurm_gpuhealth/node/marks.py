@@ -14,6 +14,7 @@ NVML_MISSED = "nvml-missed"  # when a probe missed its deadline, if none has end
 XIDS_SEEN = "xids-seen"  # those that have been handled, which DCGM goes on showing
 SLOW_DRIVER = "slow-driver"  # persistence mode is off, so NVML starts each GPU anew
 UNCONFIRMED = "unconfirmed"  # and a site check's name: it failed, and there was no time to run it again
+DIAG_OWED = "diag-owed"  # an Epilog has left its diag to the next health check that finds the GPUs idle
 REFUSED = "refused"  # the Prolog refused a job and could not store that
 
 

@@ -10,7 +10,7 @@ from slurm_gpuhealth.model.deadline import Deadline
 from slurm_gpuhealth.model.findings import Status
 from slurm_gpuhealth.model.incidents import Event, Phase
 from slurm_gpuhealth.model.runs import Step
-from slurm_gpuhealth.node import baselines, hands_off, passive, persist, speeds
+from slurm_gpuhealth.node import baselines, hands_off, passive, persist, restore, speeds
 from slurm_gpuhealth.node.context import Node
 from slurm_gpuhealth.node.keeper import Keeper
 from slurm_gpuhealth.policy import incidents, ladder, outcomes, proof
@@ -56,7 +56,7 @@ def pause(node: Node, by: str, seconds: float) -> tuple[Status, str]:
     node.save(Event("pause", f"{by}: {summary}"), memos={"pause": until})
     persist.snapshot(node, Deadline.after(20))
     try:
-        for name in ("worker", "diag", hands_off.HELD) if seconds else ():
+        for name in ("worker", "diag", "nvml-wait", hands_off.HELD) if seconds else ():
             node.lock(name, Deadline.after(_STOP_TIME)).close()
     except LockBusy:
         return Status.WARNING, f"{summary}, but a repair or test has not stopped yet"
@@ -66,6 +66,7 @@ def pause(node: Node, by: str, seconds: float) -> tuple[Status, str]:
 def override(node: Node, by: str, take_over: bool) -> tuple[Status, str]:
     with ExitStack() as held:
         _stop_run(node, held)
+        unstarted = restore.start_again(node, Deadline.after(_TIME))
         keeper = held.enter_context(Keeper(node, Deadline.after(_TIME)))
         new = keeper.record(passive.observe_log(node, Deadline.after(10)))
         state = keeper.consult()
@@ -83,9 +84,10 @@ def override(node: Node, by: str, take_over: bool) -> tuple[Status, str]:
             keeper.drains.resume(state, claimed=True)
         event = Event("override", f"{by} resumed it without a test; its reason was: {state.reason or 'none'}")
         node.save(memos={baselines.LEARNED: None, baselines.COUNTERS: None})  # as it is now, it is meant to be
+        restore.give_up(node)
         if keeper.incident and proof.showed_under_load(keeper.incident.faults):
             speeds.forget(node)
         keeper.close(event) if keeper.incident else node.save(*([event] if take_over else []))
     if theirs and not take_over:
         return Status.WARNING, f"still out for someone else's reason ({state.reason}); --take-over resumes it"
-    return Status.OK, "resumed"
+    return (Status.WARNING, f"resumed, but {unstarted}") if unstarted else (Status.OK, "resumed")

@@ -13,7 +13,7 @@ from slurm_gpuhealth.model.findings import Finding, Status, having, unknown
 from slurm_gpuhealth.model.gpus import Gpu
 from slurm_gpuhealth.model.readings import Cursor, GpuReading, NvmlReading, Port, Probe
 from slurm_gpuhealth.model.value import NamedTuple
-from slurm_gpuhealth.node import baselines, marks
+from slurm_gpuhealth.node import baselines, marks, nvml_timing
 from slurm_gpuhealth.node.context import Node
 from slurm_gpuhealth.policy import incidents
 from slurm_gpuhealth.policy.warnings import promoted
@@ -24,8 +24,8 @@ from slurm_gpuhealth.sources.nvml import NvmlProbe
 
 # After a fatal XID, NVML may stall. It is then asked only to put a name to the GPU.
 _WAIT_AFTER_FAULT = 2
-# How long a healthy node without persistence mode may take over starting its GPUs.
-_SLOW_START = 20
+# A Prolog or an Epilog does not open the store to learn from a reading that took less than this.
+_FAST = 2
 
 
 class Observation(NamedTuple):
@@ -35,6 +35,7 @@ class Observation(NamedTuple):
     scope: str | None = None  # if the findings are the whole present state of something, its name
     ports: Sequence[Port] = ()
     driver: str | None = None
+    nvml_cut_short: bool = False  # NVML did not answer, but was not given long enough to be called hung
 
     def plus(self, findings: Sequence[Finding]) -> Observation:
         return self._replace(findings=[*self.findings, *findings])
@@ -86,21 +87,13 @@ def _missed_before(node: Node, began: float) -> bool:
     return missed is not None and float(missed) < began
 
 
-def _judge_nvml(node: Node, reading: NvmlReading, known: Sequence[Gpu], past: Baselines, began: float) -> list[Finding]:
+def _judge_nvml(node: Node, reading: NvmlReading, known: Sequence[Gpu], past: Baselines, hung: bool) -> list[Finding]:
     """Judge the reading, and remember what the next one will be judged against."""
     expected = node.config.expect.gpus or len(known)
-    if (
-        reading.probe is Probe.MISSED
-        and node.marks.get(marks.SLOW_DRIVER) is not None
-        and time.monotonic() - began < _SLOW_START
-    ):
-        reading = reading._replace(probe=Probe.NOT_RUN, problem="NVML is slow to start, as persistence mode is off")
-    elif reading.gpus:
+    if reading.gpus and reading.probe is not Probe.MISSED:
         slow = any(gpu.persistence is False for gpu in reading.gpus)
         node.marks.set(marks.SLOW_DRIVER) if slow else node.marks.clear(marks.SLOW_DRIVER)
-    findings = list(
-        nvml.judge(reading, Setting(node.config.expect, past, reading.gpus), known, _missed_before(node, began))
-    )
+    findings = list(nvml.judge(reading, Setting(node.config.expect, past, reading.gpus), known, hung))
     if reading.probe is Probe.DONE:
         node.marks.clear(marks.NVML_MISSED)
     elif reading.probe is Probe.MISSED and node.marks.get(marks.NVML_MISSED) is None:
@@ -117,8 +110,10 @@ def _judge_nvml(node: Node, reading: NvmlReading, known: Sequence[Gpu], past: Ba
 class _Reading:
     """The GPUs and the network ports, read at the same time by two children."""
 
-    def __init__(self, node: Node, deadline: Deadline, extras: Sequence[str]) -> None:
+    def __init__(self, node: Node, deadline: Deadline, extras: Sequence[str], finds_hangs: bool) -> None:
         self._node, paths, expect = node, node.config.paths, node.config.expect
+        self._finds_hangs = finds_hangs
+        self.nvml_seconds: float | None = None  # if it read the GPUs
         self._nvml = (
             None if expect.gpus == 0 else NvmlProbe(paths.nvidia_lib, node.path("probe.lock"), deadline, *extras)
         )
@@ -126,13 +121,21 @@ class _Reading:
             None if expect.ib_ports == 0 else PortsProbe(paths.sysfs, node.path("ports.lock"), deadline, *extras)
         )
 
+    def _waited_long_enough(self, reading: NvmlReading, began: float) -> bool:
+        waited = max(reading.seconds, time.monotonic() - began)
+        return self._finds_hangs and waited >= nvml_timing.hang_limit(self._node)
+
     def judged(self, known: Sequence[Gpu], past: Baselines, began: float, hurry: Deadline | None = None) -> Observation:
         findings: list[Finding] = []
         seen = Observation(findings)
         if self._nvml:
             reading = nvml.identified(self._nvml.result(hurry), known)
-            findings += _judge_nvml(self._node, reading, known, past, began)
-            seen = seen._replace(gpus=reading.gpus, driver=reading.driver)
+            missed = reading.probe is Probe.MISSED
+            cut_short = missed and not self._waited_long_enough(reading, began)
+            hung = missed and not cut_short and _missed_before(self._node, began)
+            findings += _judge_nvml(self._node, reading, known, past, hung)
+            self.nvml_seconds = reading.seconds if reading.probe is Probe.DONE and reading.gpus else None
+            seen = seen._replace(gpus=reading.gpus, driver=reading.driver, nvml_cut_short=cut_short)
         if self._ports:
             ports = self._ports.result(hurry)
             findings += infiniband.judge(ports, self._node.config.expect, past)
@@ -141,20 +144,27 @@ class _Reading:
 
 
 def observe(
-    node: Node, deadline: Deadline, *extras: str, booting: bool = False, log_is_read: bool = False
+    node: Node,
+    deadline: Deadline,
+    *extras: str,
+    booting: bool = False,
+    log_is_read: bool = False,
+    finds_hangs: bool = True,
 ) -> Observation:
     """A first reading gets two thirds of the time, leaving the rest for a second one where that is needed.
 
-    `extras` are those of NvmlProbe.
+    `extras` are those of NvmlProbe. Without `finds_hangs`, a silent NVML is unknown however long it stays silent.
     """
     began, deep = time.monotonic(), "deep" in extras
     first = deadline.within(deadline.remaining * 2 / 3)
-    reading = _Reading(node, first, extras)
+    reading = _Reading(node, first, extras, finds_hangs)
     log = Observation(()) if log_is_read else _read_log(node, first)
     known, past = known_gpus(node), baselines.load(node, counters=deep)
     hurry = Deadline.after(_WAIT_AFTER_FAULT) if having(Status.FAILURE, log.findings) else None
     seen = reading.judged(known, past, began, hurry)
     healthy = all(finding.status in (Status.OK, Status.WARNING) for finding in (*log.findings, *seen.findings))
+    if healthy and reading.nvml_seconds and not node.read_only and (deep or reading.nvml_seconds > _FAST):
+        nvml_timing.learn(node, reading.nvml_seconds)
     if not node.read_only and not booting:
         if healthy and not node.flagged and not host.inside_a_job():
             baselines.learn(node, past, seen.gpus, seen.ports)
@@ -163,7 +173,7 @@ def observe(
     findings = list(seen.findings)
     if not booting and any(map(incidents.needs_second_reading, findings)):
         findings = incidents.confirmed(
-            findings, _Reading(node, deadline, extras).judged(known, past, began, hurry).findings
+            findings, _Reading(node, deadline, extras, finds_hangs).judged(known, past, began, hurry).findings
         )
     findings = [*named(log.findings, [*known, *(gpu.gpu for gpu in seen.gpus)]), *findings]
     if booting:

@@ -28,6 +28,11 @@ def _all() -> Iterator[tuple[int, list[str]]]:
                 yield int(pid), (files.read_text(f"/proc/{pid}/cmdline") or "").split("\0")
 
 
+def is_ours(pid: int) -> bool:
+    argv = (files.read_text(f"/proc/{pid}/cmdline") or "").split("\0")
+    return len(argv) > 3 and argv[1:3] == ["-I", "-m"] and argv[3].startswith("slurm_gpuhealth.")
+
+
 def wait_for_hooks(hooks: Collection[str], deadline: Deadline) -> None:
     """For those that are running now. Ending one would drain the node."""
 

@@ -23,7 +23,8 @@ def run(hook: HookRun) -> None:
         return
     seen = Observation(())
     if job.has_gpus and not bars_jobs(node):
-        seen = hook.with_site_checks("prolog", hook.observe())
+        # A job is never refused because the driver is slow.
+        seen = hook.with_site_checks("prolog", hook.observe(finds_hangs=False))
     is_brief = seen.cursor and not seen.findings and seen.cursor.seq - node.cursor().seq < _READ_AGAIN
     _decide(hook, job, seen._replace(cursor=None) if is_brief else seen)
     if job.has_gpus and not hook.refuses:

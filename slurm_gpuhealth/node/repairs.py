@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
 from slurm_gpuhealth import process
@@ -14,17 +13,17 @@ from slurm_gpuhealth.model.incidents import Event, Incident
 from slurm_gpuhealth.model.nodes import NodeState
 from slurm_gpuhealth.model.readings import GpuReading
 from slurm_gpuhealth.model.runs import Outcome, Result, Step
-from slurm_gpuhealth.model.text import one_line
-from slurm_gpuhealth.node import hands_off, passive, persist, services, surroundings
+from slurm_gpuhealth.node import gpu_settings, hands_off, nvml_timing, passive, persist, restore, surroundings
+from slurm_gpuhealth.node.gpu_reset import Reset
 from slurm_gpuhealth.node.progress import Over, Progress
 from slurm_gpuhealth.node.recovery import allowed_repairs
 from slurm_gpuhealth.node.testing import begin_testing, wait_for_diag_lock
 from slurm_gpuhealth.policy import incidents, ladder, outcomes, reasons
-from slurm_gpuhealth.sources.probe import driver_env
-from slurm_gpuhealth.sources.surroundings import start_trusted
+from slurm_gpuhealth.sources.surroundings import run_trusted
 
-_RESET_TIME = 300
+_SETTINGS_TIME = 60
 _PROBE_WAIT = 20
+_HUNG_AFTER = 5  # the settings of the last health check are then used
 _STEPS = {
     Remedy.RESET: (Step.RESET, "resetting the GPUs"),
     Remedy.REBOOT: (Step.REBOOT, "rebooting"),
@@ -43,16 +42,6 @@ def _why_not(progress: Progress, repair: Remedy, incident: Incident, state: Node
     return "recovery.repairs does not allow it"
 
 
-def _run(argv: Sequence[str], env: dict[str, str], seconds: float, lock_fds: Sequence[int] = ()) -> str | None:
-    """What went wrong, if anything did."""
-    child = start_trusted(argv, env, lock_fds)
-    child.wait(Deadline.after(seconds))
-    code, out, err = child.close()
-    if code is None:
-        return f"{argv[0]} did not end in time"
-    return one_line(f"{out} {err}", 200) or f"{argv[0]} exited with {code}" if code else None
-
-
 def _site_command(progress: Progress, key: str, repair: Remedy) -> str | None:
     node, incident = progress.node, progress.node.store.incident()
     if not (command := getattr(node.config.recovery, key)):
@@ -61,7 +50,7 @@ def _site_command(progress: Progress, key: str, repair: Remedy) -> str | None:
     env = process.clean_env(SLURMD_NODENAME=node.name, GPUHC_REPAIR=repair.value, GPUHC_REASON=reason)
     try:
         with hands_off.of_the_gpus(node):
-            problem = _run(
+            problem = run_trusted(
                 [word.replace("{node}", node.name) for word in command], env, node.config.recovery.reboot_timeout
             )
     except ProgramError as error:
@@ -94,9 +83,12 @@ def prepare(progress: Progress) -> None:
 
 
 def _begin(progress: Progress, repair: Remedy) -> None:
+    node = progress.node
+    soon = Deadline.after(_HUNG_AFTER + 2 * nvml_timing.usual(node))
+    gpu_settings.note_before_repair(node, gpu_settings.read(node, soon))
     if problem := _site_command(progress, "before_repair", repair):
         raise Over(outcomes.unproven(problem))
-    layout = tuple((gpu.pci or "", len(gpu.mig_uuids)) for gpu in progress.node.store.inventory() if gpu.mig_uuids)
+    layout = tuple((gpu.pci or "", len(gpu.mig_uuids)) for gpu in node.store.inventory() if gpu.mig_uuids)
     step, detail = _STEPS[repair]
     with progress.keeper() as keeper:
         incident = keeper.current()
@@ -114,9 +106,17 @@ def _after_repair(progress: Progress, repair: Remedy) -> None:
         raise Over(outcomes.unproven(complaint))
 
 
-def _conclude(progress: Progress, repair: Remedy, problem: str | None = None) -> None:
+def _put_back(progress: Progress, repair: Remedy, problem: str | None) -> None:
+    """Restore the GPUs' settings, and then run the site's command, so that the site has the last word."""
+    node = progress.node
     progress.store(undo=None)
+    if not problem and gpu_settings.are_owed(node):  # whatever is left is tried again before the tests
+        deadline = Deadline.after(_SETTINGS_TIME + nvml_timing.usual(node))
+        gpu_settings.put_back(node, gpu_settings.read(node, deadline), Deadline.after(_SETTINGS_TIME))
     _after_repair(progress, repair)
+
+
+def _go_on(progress: Progress, repair: Remedy, problem: str | None) -> None:
     if problem and progress.run.request.unattended:
         # Only a person can say that the tests alone shall decide.
         raise Over(Outcome(Result.FAILED, f"the {repair} failed: {problem}"))
@@ -125,24 +125,35 @@ def _conclude(progress: Progress, repair: Remedy, problem: str | None = None) ->
     begin_testing(progress, None if problem else repair)
 
 
-def reset(progress: Progress) -> None:
-    """All GPUs at once: before Ampere, NVLink peers cannot be reset apart."""
+def _conclude(progress: Progress, repair: Remedy, problem: str | None = None) -> None:
+    _put_back(progress, repair, problem)
+    _go_on(progress, repair, problem)
+
+
+def _reset_gpus(progress: Progress, gpu_reset: Reset) -> str | None:
     node = progress.node
     with ExitStack() as held:
         lock = held.enter_context(wait_for_diag_lock(progress))
-        problem = _why_not(progress, Remedy.RESET, *progress.wait_until_empty())
-        if not problem:
-            held.enter_context(hands_off.of_the_gpus(node))
-            with suppress(LockBusy):  # a stuck probe never lets go
-                held.enter_context(node.lock("probe", Deadline.after(_PROBE_WAIT)))
-            progress.store(detail="resetting the GPUs")
-            try:
-                argv = [process.find_program("nvidia-smi", node.config.paths.nvidia_smi), "--gpu-reset"]
-                with services.stopped(node):
-                    problem = _run(argv, driver_env(node.config.paths.nvidia_lib), _RESET_TIME, lock.fds)
-            except ProgramError as error:
-                problem = str(error)
-    _conclude(progress, Remedy.RESET, problem)
+        if excuse := _why_not(progress, Remedy.RESET, *progress.wait_until_empty()):
+            return excuse
+        held.enter_context(hands_off.of_the_gpus(node))
+        with suppress(LockBusy):  # a stuck probe never lets go
+            held.enter_context(node.lock("probe", Deadline.after(_PROBE_WAIT)))
+        progress.store(detail="resetting the GPUs")
+        try:
+            return gpu_reset.run(lock.fds)
+        except ProgramError as error:
+            return str(error)
+        finally:
+            restore.start_again(node, Deadline.after(restore.TIME), with_slurmd=False)
+
+
+def reset(progress: Progress) -> None:
+    """slurmd starts last, since it looks for the MIG instances that recovery.after_repair makes."""
+    with Reset(progress.node) as gpu_reset:
+        problem = _reset_gpus(progress, gpu_reset)
+        _put_back(progress, Remedy.RESET, problem)
+    _go_on(progress, Remedy.RESET, problem)
 
 
 def site_repair(progress: Progress) -> None:

@@ -1,50 +1,96 @@
-"""Stop the services that hold the GPUs open for a reset, and start them again whatever happens."""
+"""Stop systemd units for a reset, and start them again. The store lists those that are still to be started."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import shlex
+from collections.abc import Sequence
 
 from slurm_gpuhealth import process
 from slurm_gpuhealth.errors import ProgramError
 from slurm_gpuhealth.model.deadline import Deadline
-from slurm_gpuhealth.model.incidents import Event
 from slurm_gpuhealth.node.context import Node
 from slurm_gpuhealth.sources.surroundings import read_services
 
-_MEMO = "stopped_services"
+STOPPED = "stopped_services"  # the memo, in the order in which they were stopped
 _TIME = 120
+# systemd stops these together with a unit, and does not start them together with it.
+_DEPENDENTS = "RequiredBy,RequisiteOf,BoundBy,ConsistsOf,PropagatesStopTo"
 
 
-def _systemctl(node: Node, verb: str, name: str, deadline: Deadline) -> bool:
-    with suppress(ProgramError):
-        program = process.find_program("systemctl", node.config.paths.systemctl)
-        return process.run([program, verb, "--", name], deadline.within(_TIME)).code == 0
-    return False
+def is_slurmd(unit: str) -> bool:
+    return unit.startswith("slurmd") and not unit.startswith("slurmdbd")
 
 
-def restore(node: Node, deadline: Deadline) -> list[str]:
-    """Start what is still stopped, as after a worker's death. What will not start is returned, and tried next time."""
-    if not (names := node.store.memo(_MEMO)):
-        return []
-    left = [name for name in reversed(names) if not _systemctl(node, "start", name, deadline)][::-1]
-    alerts = [Event("alert", f"needs a person: {', '.join(left)} did not start again after a reset")] if left else []
-    already = node.store.memo("unstarted_services") == left
-    node.save(*(() if already else alerts), memos={_MEMO: left, "unstarted_services": left})
-    return left
-
-
-@contextmanager
-def stopped(node: Node) -> Iterator[None]:
-    wanted = node.config.recovery.stop_services
-    states = (
-        read_services(node.config.paths.systemctl, wanted, Deadline.after(_TIME)).output.splitlines() if wanted else []
-    )
-    running = [name for name, state in zip(wanted, states, strict=False) if state == "active"]
-    node.save(memos={_MEMO: list(dict.fromkeys([*running, *(node.store.memo(_MEMO) or ())]))})
+def _systemctl(node: Node, args: Sequence[str], deadline: Deadline) -> process.Finished:
     try:
-        for name in running:
-            _systemctl(node, "stop", name, Deadline.after(_TIME))
-        yield
-    finally:
-        restore(node, Deadline.after(_TIME * max(1, len(wanted))))
+        program = process.find_program("systemctl", node.config.paths.systemctl)
+        return process.run([program, *args], deadline.within(_TIME))
+    except ProgramError as error:
+        return process.Finished(None, "", str(error))
+
+
+def _states(node: Node, units: Sequence[str], deadline: Deadline) -> dict[str, str]:
+    reading = read_services(node.config.paths.systemctl, units, deadline.within(_TIME)) if units else None
+    return dict(zip(units, reading.output.splitlines() if reading else (), strict=False))
+
+
+def _dependents(node: Node, units: Sequence[str]) -> list[str]:
+    """The units that stop when these do, directly or through others."""
+    known, newest = list(units), list(units)
+    while newest:
+        shown = _systemctl(node, ["show", f"--property={_DEPENDENTS}", "--value", "--", *newest], Deadline.after(_TIME))
+        if shown.code != 0:
+            raise ProgramError(f"systemctl did not say which units require {', '.join(newest)}")
+        # Newer systemd quotes a name that has a backslash.
+        names = (shlex.split(word)[0] if word.startswith('"') else word for word in shown.out.split())
+        newest = [name for name in dict.fromkeys(n.removesuffix(".service") for n in names) if name not in known]
+        known += newest
+    return known[len(units) :]
+
+
+def affected(node: Node, units: Sequence[str]) -> list[str]:
+    """The running units that a stop of these would end, with each before the units that it requires."""
+    names = list(dict.fromkeys(unit.removesuffix(".service") for unit in units))
+    # slurmd is still "activating" during its first health check.
+    states = _states(node, names, Deadline.after(_TIME))
+    running = [name for name in names if states.get(name) in ("active", "reloading", "activating")]
+    dependents = _dependents(node, running)[::-1]
+    states = _states(node, dependents, Deadline.after(_TIME))
+    return [
+        *(n for n in dependents if states.get(n) == "active" or (is_slurmd(n) and states.get(n) == "activating")),
+        *running,
+    ]
+
+
+def main_pids(node: Node, units: Sequence[str]) -> set[int]:
+    shown = _systemctl(node, ["show", "--property=MainPID", "--value", "--", *units], Deadline.after(_TIME))
+    return {int(word) for word in shown.out.split() if word.isdecimal()} if units else set()
+
+
+def stopped(node: Node) -> list[str]:
+    return list(node.store.memo(STOPPED) or ())
+
+
+def stop(node: Node, units: Sequence[str]) -> None:
+    """Store the list first, so that another process can start them again if this one dies."""
+    node.save(memos={STOPPED: list(dict.fromkeys([*units, *stopped(node)]))})
+    for unit in units:
+        _systemctl(node, ["stop", "--", unit], Deadline.after(_TIME))
+
+
+def _start(node: Node, unit: str, deadline: Deadline) -> bool:
+    # Starting a target would also start each unit that it wants, even one that an administrator has stopped.
+    alone = ["--job-mode=ignore-dependencies"] if unit.endswith(".target") else []
+    return _systemctl(node, ["start", *alone, "--", unit], deadline).code == 0
+
+
+def start_again(node: Node, deadline: Deadline, *, with_slurmd: bool) -> list[str]:
+    """Return the units that did not start. They stay on the list."""
+    listed = stopped(node)
+    due = [unit for unit in reversed(listed) if with_slurmd or not is_slurmd(unit)]
+    started = [unit for unit in sorted(due, key=is_slurmd) if _start(node, unit, deadline)]
+    states = _states(node, started, deadline)
+    back = [unit for unit in started if states.get(unit) in ("active", "reloading")]
+    if back:
+        node.save(memos={STOPPED: [unit for unit in listed if unit not in back]})
+    return [unit for unit in due if unit not in back]

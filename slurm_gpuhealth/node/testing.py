@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 
-from slurm_gpuhealth.checks import links
 from slurm_gpuhealth.errors import LockBusy
 from slurm_gpuhealth.files import Lock
 from slurm_gpuhealth.model.deadline import Deadline
@@ -15,7 +14,7 @@ from slurm_gpuhealth.model.load import Plan
 from slurm_gpuhealth.model.nodes import NodeState
 from slurm_gpuhealth.model.readings import GpuReading
 from slurm_gpuhealth.model.runs import Step
-from slurm_gpuhealth.node import baselines, cuda, diag, passive, surroundings
+from slurm_gpuhealth.node import baselines, cuda, diag, gpu_settings, nvml_timing, passive, restore, surroundings
 from slurm_gpuhealth.node.keeper import Keeper
 from slurm_gpuhealth.node.load import ON_MIG, Load
 from slurm_gpuhealth.node.passive import Observation
@@ -24,7 +23,7 @@ from slurm_gpuhealth.policy import incidents, offences, outcomes, pairs, proof, 
 
 CONVICTED_BY = "convicted_by"  # the plan of the bench that drained the node
 _PASSIVE_TIME = 90
-_FABRIC_TIME = 180
+_LINK_CHECKS = ("nvlink", "fabric")
 _DIAG_LOCK_WAIT = 10 * 60
 
 
@@ -86,8 +85,8 @@ def _demand_pass(progress: Progress, seen: Observation) -> None:
 
 def _observe(progress: Progress, last: bool) -> Observation:
     """All that the hooks check, so that a node does not return only to be drained again."""
-    node, deadline = progress.node, Deadline.after(_PASSIVE_TIME)
-    seen = passive.observe(node, deadline, "deep")
+    node = progress.node
+    seen = passive.observe(node, Deadline.after(max(_PASSIVE_TIME, nvml_timing.time_to_judge(node))), "deep")
     incident = node.store.incident()
     blamed = {name for fault in (incident.faults if incident else ()) for name in (fault.check, fault.tag)}
     checks = [check for check in node.config.checks if "healthcheck" in check.hooks or check.name in blamed]
@@ -100,19 +99,36 @@ def _observe(progress: Progress, last: bool) -> Observation:
     return seen.plus([proof.beyond_the_gpus(finding, blamed) for finding in more])
 
 
-def passive_checks(progress: Progress, *, last: bool) -> Observation:
-    """What a node lacks just after a boot or a reset may still come, so the checks wait for it."""
-    node, settling = progress.node, Deadline.after(_FABRIC_TIME if progress.run.repaired and not last else 0)
+def passive_checks(progress: Progress, *, last: bool, links_due: Deadline | None = None) -> Observation:
+    """Wait for what may still come: anything while the node boots, and its links until they are due."""
+    node = progress.node
     for _ in progress.waiting():
         seen = _observe(progress, last)
         troubles = [finding for finding in seen.findings if finding.status in (Status.FAILURE, Status.UNKNOWN)]
         sure = any(f.status is Status.FAILURE and f.basis is Basis.CONCLUSIVE for f in troubles)
-        joining = not settling.expired and all(finding.summary == links.JOINING for finding in troubles)
-        if not troubles or sure or not (joining or passive.is_booting(node)):
+        training = links_due and not links_due.expired and all(f.check in _LINK_CHECKS for f in troubles)
+        if not troubles or sure or not (training or passive.is_booting(node)):
             break
         progress.store(detail=f"waiting for the node to settle: {troubles[0].headline}")
     _demand_pass(progress, seen)
     return seen
+
+
+def _wait_for_fabric(progress: Progress, links_due: Deadline) -> None:
+    """An A100 has no fabric state in NVML. Only CUDA shows that Fabric Manager has yet to train its links."""
+    for _ in progress.waiting(links_due):
+        if not cuda.waits_for_fabric(progress.node):
+            return
+        progress.store(detail="waiting for the node to settle: the NVLink fabric is not ready")
+
+
+def _demand_put_back(progress: Progress, seen: Observation) -> None:
+    """A sweep has changed nothing, so it is not kept out for what an earlier repair left undone."""
+    node, deadline = progress.node, Deadline.after(restore.TIME)
+    if progress.run.request.precaution:
+        return
+    if problem := restore.start_again(node, deadline) or gpu_settings.put_back(node, seen.gpus, deadline):
+        raise Over(outcomes.unproven(problem))
 
 
 def demand_same_boot(progress: Progress) -> None:
@@ -201,7 +217,11 @@ def test(progress: Progress) -> None:
     with wait_for_diag_lock(progress) as lock:
         progress.wait_until_empty()
         progress.store(detail="passive checks")
-        before = passive_checks(progress, last=False)
+        links_due = Deadline.after(progress.node.config.recovery.link_wait) if progress.run.repaired else None
+        before = passive_checks(progress, last=False, links_due=links_due)
+        _demand_put_back(progress, before)
+        if links_due:
+            _wait_for_fabric(progress, links_due)
         _demand_all_gpus(progress, before, progress.wait_until_empty()[1])
         findings = _active_tests(progress, lock, before.gpus)
         _demand_tests_passed(progress, Observation(findings))

@@ -16,7 +16,7 @@ from slurm_gpuhealth.errors import ConfigError, GpuhcError, LockBusy, SlurmError
 from slurm_gpuhealth.model.deadline import Deadline
 from slurm_gpuhealth.model.incidents import Event, Phase
 from slurm_gpuhealth.model.runs import Run, Step
-from slurm_gpuhealth.node import processes, services, warnings
+from slurm_gpuhealth.node import gpu_settings, processes, restore, warnings
 from slurm_gpuhealth.node.context import Node
 from slurm_gpuhealth.node.keeper import Keeper
 from slurm_gpuhealth.policy import outcomes, reasons
@@ -101,8 +101,12 @@ def _tidy(node: Node, removal: Removal) -> None:
         _end_run(node, removal)
     except LockBusy as error:
         removal.problems.append(f"a worker or a test has not stopped: {error}")
-    if left := services.restore(node, Deadline.after(_PATIENCE)):
-        removal.problems.append(f"{', '.join(left)} did not start again; start that by hand")
+    if problem := restore.start_again(node, Deadline.after(_PATIENCE)):
+        removal.problems.append(f"{problem}; start that by hand")
+    if gpu_settings.are_owed(node):
+        gpus = gpu_settings.read(node, Deadline.after(30))
+        if problem := gpu_settings.put_back(node, gpus, Deadline.after(_PATIENCE)):
+            removal.problems.append(f"{problem}; set that by hand")
     node.save(Event("uninstall", "the hooks check nothing from now on"))
     warnings.withdraw(node)
     if (incident := node.store.incident()) and incident.phase is Phase.OPEN and not outcomes.is_blameless(incident):

@@ -1,7 +1,8 @@
 """The watcher's word that the node is healthy, on which a Prolog's wrapper admits a job without Python.
 
 Its first line has when the checks behind it began, in the hundredths of a second of /proc/uptime; the watcher's
-process id; and the boot id. The next two are the paths of the boot id and of the watcher's config.
+process id; and the boot id. In a dry run the word "dry-run" follows, and no wrapper then takes the line for one of this
+boot. The next lines have the path of the boot id, the path of the watcher's config, and its name for the node.
 """
 
 from __future__ import annotations
@@ -19,12 +20,18 @@ _FILE = "verdict"
 FRESH = 2  # as in wrappers/hook.sh
 
 
+def _boot_and_mode(node: Node) -> str:
+    return f"{node.boot_id} dry-run" if node.config.dry_run else node.boot_id
+
+
 def is_fresh(node: Node) -> bool:
     with suppress(ValueError, OSError):
-        first, _, config = (read_text(node.path(_FILE) or "") or "").split("\n")
-        since, pid, boot_id = first.split()
+        first, _, config, name = (read_text(node.path(_FILE) or "") or "").split("\n")
+        since, pid, boot_and_mode = first.split(maxsplit=2)
         os.kill(int(pid), 0)
-        is_for_us = boot_id == node.boot_id and os.path.samefile(config, node.config.file or "")
+        is_for_us = (name, boot_and_mode) == (node.name, _boot_and_mode(node)) and os.path.samefile(
+            config, node.config.file or ""
+        )
         return is_for_us and 0 <= host.uptime() - int(since) / 100 < FRESH
     return False
 
@@ -38,7 +45,9 @@ class Notice:
         # These need Python for each job.
         self._allowed = not config.prolog.diag_level and not any("prolog" in check.hooks for check in config.checks)
         self._posted: float | None = 0
-        self._paths = f"{config.paths.boot_id}\n{os.path.abspath(config.file or '')}\n"
+        self._rest = (
+            f"{_boot_and_mode(node)}\n{config.paths.boot_id}\n{os.path.abspath(config.file or '')}\n{node.name}\n"
+        )
 
     def __enter__(self) -> Notice:
         self.withdraw()
@@ -51,14 +60,14 @@ class Notice:
         """`since` is on the monotonic clock."""
         if not self._allowed or since == self._posted:
             return
-        line = f"{int(100 * (host.uptime() - time.monotonic() + since)):<14} {os.getpid():<10} {self._node.boot_id}\n"
+        line = f"{int(100 * (host.uptime() - time.monotonic() + since)):<14} {os.getpid():<10} "
         with suppress(OSError):
             if not self._posted:
                 os.makedirs(self._node.path(NOTES) or "", 0o700, exist_ok=True)
             fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
             self._posted = since
             try:
-                os.write(fd, os.fsencode(line + self._paths))  # over the last, which is as long
+                os.write(fd, os.fsencode(line + self._rest))  # over the last, which is as long
             finally:
                 os.close(fd)
 

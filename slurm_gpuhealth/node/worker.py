@@ -16,7 +16,7 @@ from slurm_gpuhealth.model.findings import Remedy
 from slurm_gpuhealth.model.incidents import Event, Incident, Phase
 from slurm_gpuhealth.model.nodes import NodeState
 from slurm_gpuhealth.model.runs import Outcome, Result, Step
-from slurm_gpuhealth.node import errands, passive, repairs, services, sweep, testing
+from slurm_gpuhealth.node import errands, passive, repairs, restore, scope, sweep, testing
 from slurm_gpuhealth.node.context import Node
 from slurm_gpuhealth.node.detached import run_detached
 from slurm_gpuhealth.node.keeper import Keeper
@@ -178,7 +178,8 @@ def _walk(progress: Progress) -> Outcome:
 
 
 def _work(node: Node, lock: Lock, args: list[str]) -> int:
-    services.restore(node, Deadline.after(600))
+    scope.leave_slurmd(node, "worker")
+    restore.start_again(node, Deadline.after(restore.TIME))
     while run := node.store.active_run():
         progress = Progress(node, run)
         progress.finish(_walk(progress))

@@ -50,11 +50,12 @@ class Cluster(Sandbox):
         gres_count: int | None = None,  # the GPUs that Slurm is told of, if not all
         configless: bool = False,
         confined: bool = False,  # with ConstrainDevices and proctrack/cgroup
+        spec_limits: bool = False,  # confined, and with slurmd held to one core and 250 MB
     ) -> None:
         super().__init__(nodes, minors)
         self._interval, self._conf, self._gres = health_check_interval, conf, gres
         self._gres_count = gres_count or len(minors)
-        self._configless, self._confined = configless, confined
+        self._configless, self._confined, self._spec_limits = configless, confined or spec_limits, spec_limits
         self.diskless = False  # if so, a reboot wipes the node's state_dir
         self._daemons: dict[str, subprocess.Popen[str]] = {}
 
@@ -152,8 +153,9 @@ class Cluster(Sandbox):
         )
         (home / "gres.conf").write_text(gres.replace("{dev}", str(self.dir / "dev")))
         if self._confined:
+            limits = "ConstrainRAMSpace=yes\nConstrainCores=yes\n" if self._spec_limits else ""
             (home / "cgroup.conf").write_text(
-                f"CgroupPlugin=cgroup/v1\nCgroupMountpoint={self.dir}/cgroup\nConstrainDevices=yes\n"
+                f"CgroupPlugin=cgroup/v1\nCgroupMountpoint={self.dir}/cgroup\nConstrainDevices=yes\n{limits}"
             )
         elif self.run("slurmctld", "-V").stdout.split()[-1] >= "24.05":
             (home / "cgroup.conf").write_text("CgroupPlugin=disabled\n")
@@ -174,9 +176,13 @@ class Cluster(Sandbox):
         """.split()
         if self._configless:
             lines.append("SlurmctldParameters=enable_configless")
+        size = "CPUs=8"
+        if self._spec_limits:
+            size = f"CPUs={os.cpu_count()} CoreSpecCount=1 RealMemory=4000 MemSpecLimit=250"
+            lines.append("SelectTypeParameters=CR_Core_Memory")
         for port, name in enumerate(self.names, 17001):
             lines.append(
-                f"NodeName={name} NodeHostname={name} NodeAddr=127.0.0.1 Port={port} CPUs=8 Gres=gpu:{self._gres_count}"
+                f"NodeName={name} NodeHostname={name} NodeAddr=127.0.0.1 Port={port} {size} Gres=gpu:{self._gres_count}"
             )
         own = [line.replace("{dir}", str(self.dir)) for line in self._conf]
         if any(line.startswith("Prolog=") for line in own):  # from 24.05 a second one would add to the first

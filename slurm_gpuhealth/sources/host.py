@@ -18,9 +18,13 @@ def uptime() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
-def inside_a_job() -> bool:
+def has_systemd() -> bool:
+    return os.path.isdir("/run/systemd/system")
+
+
+def inside_a_job(pid: int | str = "self") -> bool:
     """There a device cgroup may hide GPUs. Hooks are, with PrologFlags=RunInJob."""
-    return bool(re.search(r"slurm[^\n]*/step_", read_text("/proc/self/cgroup") or ""))
+    return bool(re.search(r"slurm[^\n]*/step_", read_text(f"/proc/{pid}/cgroup") or ""))
 
 
 def gpus_on_bus(sysfs: str) -> tuple[Gpu, ...]:

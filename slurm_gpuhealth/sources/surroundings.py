@@ -10,6 +10,7 @@ from slurm_gpuhealth.config.settings import SiteCheck
 from slurm_gpuhealth.errors import ProgramError
 from slurm_gpuhealth.model.deadline import Deadline
 from slurm_gpuhealth.model.readings import CommandReading, Filesystem, Probe
+from slurm_gpuhealth.model.text import one_line
 from slurm_gpuhealth.sources.probe import ChildProbe
 
 TOO_SLOW = "it did not end in time"
@@ -39,6 +40,18 @@ def start_trusted(command: Sequence[str], env: Mapping[str, str], keep_fds: Sequ
     if why := files.distrust(os.stat(program)):
         raise ProgramError(f"root does not trust {program}: {why}")
     return process.Child([program, *command[1:]], env, keep_fds=keep_fds)
+
+
+def run_trusted(
+    command: Sequence[str], env: Mapping[str, str], seconds: float, keep_fds: Sequence[int] = ()
+) -> str | None:
+    """Return what went wrong, if anything did."""
+    child = start_trusted(command, env, keep_fds)
+    child.wait(Deadline.after(seconds))
+    code, out, err = child.close()
+    if code is None:
+        return f"{command[0]} did not end in time"
+    return one_line(f"{out} {err}", 200) or f"{command[0]} exited with {code}" if code else None
 
 
 def run_site_checks(checks: Sequence[SiteCheck], node: str, deadline: Deadline) -> list[CommandReading]:

@@ -81,12 +81,12 @@ def test_on_a_healthy_node_a_job_without_gpus_starts_no_python(cluster):
 
 
 def test_with_nvml_hung_the_first_job_runs_and_the_second_miss_drains(cluster):
+    cluster.health_check("node01")
     shorten_deadlines(cluster)
     cluster["node01"].inject("nvml-hang", 3)
-    job = start_job(cluster)
-    assert not cluster.node("node01").drained
+    start_job(cluster)
     assert helpers.events(cluster, "unknown") == ["nvml NVML did not answer in time"]
-    cancel(cluster, job)
+    cluster.wait(lambda: cluster.node("node01").drained, "the drain, with no further hook")
     assert cluster.node("node01").reason == "gpuhc: hang NVML hung twice running (circumstantial); needs reboot"
 
 
@@ -95,8 +95,9 @@ def test_stuck_probes_do_not_pile_up(cluster):
     cluster["node01"].inject("nvml-stuck", 3)
     for _ in range(4):
         assert cluster.health_check("node01").returncode == 0
+    helpers.tend(cluster, lambda: cluster.node("node01").drained, "the drain")
+    cluster.wait(lambda: not cluster.processes("node01", "nvml_wait"), "the patient check to end")
     assert len(cluster.processes("node01", "nvml_probe")) == 1
-    assert cluster.node("node01").drained
 
 
 def test_with_dcgm_hung_the_hooks_end_and_start_no_second_diag(cluster):

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from slurm_gpuhealth.sim.systemctl import Unit
 from tests import helpers
 from tests.helpers import events, result, steps, tend, tend_until_quiet, write_script
 
@@ -128,10 +129,11 @@ def test_recovery_waits_for_jobs_and_names_them_when_that_takes_too_long(node):
 
 @pytest.mark.parametrize("how", ["works", "fails", "worker-dies"])
 def test_a_reset_stops_the_services_that_run_and_starts_them_again(node, how):
-    log, once = node["node01"].dir / "calls.log", node.dir / "once"
-    die = f'[ "$1 $3" != "stop c" ] || [ -e {once} ] || {{ touch {once}; kill -9 $PPID; }}' * (how == "worker-dies")
-    script = f'[ $1 = is-active ] && printf "active\\ninactive\\nactive\\n" && exit\necho $1 $3 >>{log}\n{die}'
-    node.configure(paths={"systemctl": write_script(node.dir / "systemctl", script)})
+    helpers.run_units(node, {"a": Unit(), "c": Unit()})
+    once, real = node.dir / "once", node["node01"].dir / "bin/systemctl"
+    if how == "worker-dies":
+        die = f'[ "$1 $3" != "stop c" ] || [ -e {once} ] || {{ touch {once}; kill -9 $PPID; }}'
+        node.configure(paths={"systemctl": write_script(node.dir / "systemctl", f'{real} "$@" || exit\n{die}')})
     node.configure(recovery={"stop_services": ["a", "b", "c"], "repairs": ["reset"]})
     if how == "fails":
         node["node01"].inject("reset-blocked")

@@ -1,5 +1,6 @@
 import json
 
+from slurm_gpuhealth.sim.systemctl import Unit
 from tests import helpers
 from tests.helpers import report, write_script
 
@@ -65,16 +66,21 @@ def test_a_node_clears_its_own_comment_and_metrics_and_the_head_node_all_of_our_
 
 
 def test_it_starts_the_services_that_a_dead_worker_left_stopped(cluster):
-    log = cluster.dir / "systemctl.log"
-    script = f"[ $1 = is-active ] && echo active && exit\necho $1 $3 >>{log}\n[ $1 != stop ] || kill -9 $PPID"
+    helpers.run_units(cluster, {"dcgm": Unit()})
+    log, real, broken = cluster.dir / "systemctl.log", cluster["node01"].dir / "bin/systemctl", cluster.dir / "broken"
+    script = f"echo $1 $3 >>{log}\n[ $1 = start -a -e {broken} ] && exit 1\n"
+    script += f'{real} "$@" || exit\n[ $1 != stop ] || kill -9 $PPID'
+    broken.touch()  # so that the guard cannot start it either
     cluster.configure(paths={"systemctl": write_script(cluster.dir / "systemctl", script)})
     cluster.configure(recovery={"stop_services": ["dcgm"]})
     helpers.break_node(cluster, "xid95")
     cluster.gpuhc("requalify", "--detach", "node01")
-    cluster.wait(log.exists, "the service to be stopped")
+    cluster.wait(lambda: helpers.events(cluster, "alert"), "the guard to fail")
     helpers.wait_for_worker_to_end(cluster)
+    broken.unlink()
     assert uninstall(cluster).returncode == 0
-    assert log.read_text().splitlines()[-3:] == ["stop dcgm", "disable gpuhc-watch.service", "start dcgm"]
+    assert log.read_text().splitlines()[-3:] == ["disable gpuhc-watch.service", "start dcgm", "is-active dcgm"]
+    assert cluster["node01"].calls("st") == ["stop dcgm", "start dcgm"]
 
 
 def test_a_bad_config_or_no_slurm_is_reported_and_the_hooks_pass_through_all_the_same(sandbox):

@@ -178,15 +178,16 @@ def test_without_a_fresh_verdict_the_prolog_checks_for_itself(sandbox, trouble):
 
 @pytest.mark.parametrize(
     ("age", "other", "trusted"),
-    [(0, "", True), (2, "", False), (-60, "", False), (0, "boot", False), (0, "config", False)],
+    [(0, "", True), (2, "", False), (-60, "", False), (0, "boot", False), (0, "config", False), (0, "node", False)],
 )
-def test_the_wrapper_trusts_a_verdict_of_this_boot_and_config_for_two_seconds(sandbox, age, other, trusted):
+def test_the_wrapper_trusts_a_verdict_of_this_boot_config_and_node_for_two_seconds(sandbox, age, other, trusted):
     state, starts_python = sandbox["node01"].dir / "state", count_pythons(sandbox)
     (state / "started").mkdir(parents=True)
     # A chained hook runs just before the wrapper looks.
     boot_file = sandbox["node01"].dir / "boot_id"
     boot = "earlier" if other == "boot" else boot_file.read_text().strip()
     rest = f"1 {boot}\n{boot_file}\n{boot_file if other == 'config' else sandbox.config_file}"
+    rest += "\nnode02" if other == "node" else "\nnode01"
     stamp = f'read -r now _ </proc/uptime; echo "$((${{now%.*}}${{now#*.}} - 100 * {age})) {rest}" >{state}/verdict'
     helpers.write_script(sandbox.dir / "etc/prolog.d/stamp", stamp)
     assert starts_python() != trusted

@@ -9,7 +9,8 @@ import sys
 import time
 from contextlib import ExitStack, suppress
 
-from slurm_gpuhealth.config.load import load
+from slurm_gpuhealth import process
+from slurm_gpuhealth.config.load import ConfigFile, load
 from slurm_gpuhealth.config.settings import Config
 from slurm_gpuhealth.errors import ConfigError, GpuhcError, LockBusy, UsageError
 from slurm_gpuhealth.model.deadline import Deadline
@@ -19,9 +20,11 @@ from slurm_gpuhealth.node.watch.follower import LogFollower
 from slurm_gpuhealth.node.watch.poller import Poller
 from slurm_gpuhealth.node.watch.systemd import notify
 from slurm_gpuhealth.node.watch.usage import UsageMeter
+from slurm_gpuhealth.slurm.node_name import ask_slurm
 
 _TICK = 2
 _STORE_RETRY = 30
+_NAME_RETRY = 5
 
 
 def _stamp(file: str | None) -> tuple[int, int] | None:
@@ -35,6 +38,23 @@ def _is_in_doubt(node: Node) -> bool:
     return node.flagged or node.marks.get(marks.BARRED) is not None or not node.store.database.durable
 
 
+def _is_read_only(folder: str) -> bool:
+    """Whether that folder, or the place where it would be made, is on a read-only mount."""
+    while not os.path.exists(folder):
+        folder = os.path.dirname(folder)
+    return bool(os.statvfs(folder).f_flag & os.ST_RDONLY)
+
+
+def _allow_writing(folder: str) -> str:
+    return f"if systemd runs the watcher, make that folder and add ReadWritePaths={folder} to its unit"
+
+
+def _why_unusable(state_dir: str) -> str:
+    if _is_read_only(state_dir):
+        return f"state_dir {state_dir} is read-only; {_allow_writing(state_dir)}"
+    return f"state_dir {state_dir} cannot be used; run it as root"
+
+
 class Watcher:
     def __init__(self, file: str | None, name: str) -> None:
         self._file, self._name = file, name
@@ -46,10 +66,15 @@ class Watcher:
         for number in (signal.SIGHUP, signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: None)
         self._stopping = False
+        self._ask_name_at: Deadline | None = Deadline(0)
 
     def run(self) -> None:
         while not self._stopping:
             self._watch(self._config)
+            if self._name != self._config.node and not self._stopping:
+                # The command line has the name, and `doctor` and `uninstall` read it there.
+                argv = process.own_module("node.watch", self._file or "", self._name)
+                os.execv(argv[0], argv)
         notify("STOPPING=1")
 
     def _watch(self, config: Config) -> None:
@@ -59,7 +84,7 @@ class Watcher:
             held.callback(node.store.database.close)
             try:
                 if not held.enter_context(node.lock("watch", Deadline.after(1))).fds:
-                    raise UsageError(f"state_dir {config.state_dir} cannot be used; run it as root")
+                    raise UsageError(_why_unusable(config.state_dir))
             except LockBusy:
                 raise UsageError("a watcher is already running on this node") from None
             notice = held.enter_context(verdict.Notice(node))
@@ -67,6 +92,8 @@ class Watcher:
             poller = held.enter_context(Poller(node))
             meter, retry = UsageMeter(node), Deadline.after(_STORE_RETRY)
             node.log.write("info", "watching")
+            if config.log.file and _is_read_only(folder := os.path.dirname(config.log.file)):
+                node.log.write("warning", f"log.file cannot be written; {_allow_writing(folder)}")
             notify("READY=1")
             while not self._must_begin_again(node) and (node.store.database.durable or not retry.expired):
                 notify("WATCHDOG=1")
@@ -86,6 +113,20 @@ class Watcher:
             waiting.register(fd, select.POLLIN)
         waiting.poll(seconds * 1000)
 
+    def _has_another_name(self, node: Node) -> bool:
+        """At boot the watcher can start before Slurm can say what the node is called, so it asks until it knows."""
+        if not self._ask_name_at or not self._ask_name_at.expired:
+            return False
+        name = None
+        with suppress(ConfigError):
+            name = ask_slurm(ConfigFile(self._file))
+        self._ask_name_at = None if name else Deadline.after(_NAME_RETRY)
+        if name is None or name == self._name:
+            return False
+        node.log.write("info", f"Slurm calls this node {name}")
+        self._name = name
+        return True
+
     def _must_begin_again(self, node: Node) -> bool:
         try:
             signals = set(os.read(self._signals, 100))
@@ -94,8 +135,10 @@ class Watcher:
         self._stopping = bool(signals - {signal.SIGHUP})
         # The hooks read the file at every run, so a verdict must never come from an older one.
         stamp = _stamp(self._file)
-        if self._stopping or not (signals or stamp != self._stamp):
-            return self._stopping
+        if self._stopping or self._has_another_name(node):
+            return True
+        if not signals and stamp == self._stamp:
+            return False
         self._stamp = stamp
         try:
             self._config, self._config_is_good = load(self._file, self._name), True

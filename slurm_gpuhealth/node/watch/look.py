@@ -19,7 +19,7 @@ def _work(node: Node, lock: Lock, args: list[str]) -> int:
     hook = HookRun(node, Deadline.after(node.config.healthcheck.deadline))
     seen = hook.observe()
     # A hook would load a missing driver, which the unit forbids here.
-    seen = seen._replace(findings=[f for f in seen.findings if (f.check, f.summary) != ("driver", nvml.NOT_LOADED)])
+    seen = seen._replace(findings=[f for f in seen.findings if not nvml.is_not_loaded(f)])
     state = respond(node, seen, hook.deadline, only_news=True)
     undrained = state is None and having(Status.FAILURE, seen.findings) and not node.config.dry_run
     may_be_excused = is_booting(node) and having(Status.WARNING, seen.findings)

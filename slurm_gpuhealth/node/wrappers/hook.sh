@@ -51,10 +51,12 @@ if [ "$hook" != healthcheck ] && [ -z "${SLURM_JOB_GPUS:-}${CUDA_VISIBLE_DEVICES
     [ "$hook" = prolog ] && needs_attention || exit $chained
 fi
 
-# The watcher's verdict stands in for the checks if it is under 2 s old. The job is noted for gpuhc to store later.
+# The watcher's verdict stands in for the checks if it is for this node and under 2 s old. In a dry run, $boot has a
+# second word and so does not match. The job is noted for gpuhc to store later.
 # shellcheck disable=SC3013
 if [ "$hook" = prolog ] && [ -n "${SLURM_JOB_GPUS:-}${CUDA_VISIBLE_DEVICES:-}" ] && ! needs_attention && {
-    { read -r since watcher boot && read -r boot_file && read -r its_config; } <"$state_dir/verdict" &&
+    { read -r since watcher boot && read -r boot_file && read -r its_config && read -r its_node; } <"$state_dir/verdict" &&
+        [ "$its_node" = "$node" ] &&
         read -r this_boot <"$boot_file" && [ "$boot" = "$this_boot" ] && [ "$its_config" -ef "$config" ] &&
         read -r now _ </proc/uptime && now=${now%.*}${now#*.} &&
         [ "$since" -le "$now" ] && [ "$since" -gt $((now - 200)) ] && kill -0 "$watcher" &&

@@ -1,0 +1,53 @@
+"""Bring back the services and the module that were taken away for a reset.
+
+Run as a module, it is the guard that does so if the worker dies. Without slurmd, no health check would run to do it.
+"""
+
+from __future__ import annotations
+
+import sys
+from contextlib import suppress
+
+from slurm_gpuhealth.errors import LockBusy
+from slurm_gpuhealth.files import Lock
+from slurm_gpuhealth.model.deadline import Deadline
+from slurm_gpuhealth.model.incidents import Event
+from slurm_gpuhealth.node import drm, scope, services
+from slurm_gpuhealth.node.context import Node
+from slurm_gpuhealth.node.detached import run_detached
+
+LOCK = "reset"  # the worker and its nvidia-smi hold it while something is stopped
+TIME = 900
+_REPORTED = "unstarted_services"
+
+
+def start_again(node: Node, deadline: Deadline, *, with_slurmd: bool = True) -> str | None:
+    """Return what went wrong, if anything did. It is tried again at the next call."""
+    left = [*drm.load_again(node, deadline), *services.start_again(node, deadline, with_slurmd=with_slurmd)]
+    problem = f"{', '.join(left)} did not start again after the reset" if left else None
+    if with_slurmd and left != (node.store.memo(_REPORTED) or []):
+        node.save(*([Event("alert", f"needs a person: {problem}")] if problem else []), memos={_REPORTED: left})
+    return problem
+
+
+def give_up(node: Node) -> None:
+    """For an administrator's override. A unit that was removed would otherwise fail each later requalification."""
+    node.save(memos={services.STOPPED: None, drm.UNLOADED: None, _REPORTED: None})
+
+
+def start_guard(node: Node) -> None:
+    """The caller holds LOCK."""
+    node.detach("node.restore", Lock(None))
+
+
+def _guard(node: Node, unused: Lock, args: list[str]) -> int:
+    scope.leave_slurmd(node, "restore")
+    lock = Lock(None)
+    with suppress(LockBusy):  # an nvidia-smi that is stuck in the driver never lets go
+        lock = node.lock(LOCK, Deadline.after(node.config.recovery.reboot_timeout + 2 * TIME))
+    with lock:
+        return 3 if start_again(node, Deadline.after(TIME)) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(run_detached("restore", _guard, strict=False))

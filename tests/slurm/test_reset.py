@@ -1,0 +1,217 @@
+"""A reset on a node with the services, modules and settings that sites have. tests/vm repeats it under real systemd."""
+
+import shutil
+
+import pytest
+
+from slurm_gpuhealth.sim import models
+from slurm_gpuhealth.sim.systemctl import Unit, define
+from tests import helpers
+from tests.helpers import break_node, events, report, requalify, result, run_units, steps, systemctl, tend, write_script
+
+HOLDER = Unit(holds_gpus=True)
+RESET = "nvidia-smi --gpu-reset"
+
+
+def slurmd_unit(cluster, **options):
+    """Stop the cluster's own slurmd, and return a unit that runs it."""
+    cluster.stop_daemon("node01")
+    env = {name: cluster.env[name] for name in ("PATH", "SLURM_CONF")}
+    return Unit(["slurmd", "-D", "-N", "node01"], env, **options)
+
+
+def run_with_slurmd(cluster, others=None, **options):
+    run_units(cluster, {**(others or {}), "slurmd": slurmd_unit(cluster, **options)})
+    cluster.wait(lambda: cluster.run("srun", "--no-allocate", "-w", "node01", "true").returncode == 0, "slurmd")
+
+
+def all_active(cluster, *names):
+    return systemctl(cluster, "is-active", *names).stdout.split() == ["active"] * len(names)
+
+
+def calls(cluster):
+    return [call for call in cluster["node01"].calls() if not call.startswith(("dcgmi", "passed"))]
+
+
+def before_nvidia_smi(cluster, script):
+    real = cluster["node01"].dir / "bin/nvidia-smi"
+    cluster.configure(paths={"nvidia_smi": write_script(cluster.dir / "nvidia-smi", f'{script}\nexec {real} "$@"')})
+
+
+def load_drm(cluster, users=0):
+    machine = cluster["node01"]
+    module, loaded = machine.dir / "sys/module/nvidia_drm", cluster.dir / "nvidia_drm"
+    (loaded / "parameters").mkdir(parents=True)
+    (loaded / "parameters/modeset").write_text("Y\n")
+    (loaded / "refcnt").write_text(f"{users}\n")
+    shutil.copytree(loaded, module)
+    note = f'echo "${{0##*/}} $*" >>{machine.dir}/calls.log'
+    rmmod = write_script(cluster.dir / "rmmod", f"{note}\n[ $(cat {module}/refcnt) = 0 ] && rm -r {module}")
+    modprobe = write_script(cluster.dir / "modprobe", f"{note}\ncp -rT {loaded} {module}")
+    cluster.configure(paths={"rmmod": rmmod, "modprobe": modprobe})
+    return module
+
+
+def doctor(cluster):
+    found = report(cluster.gpuhc("doctor", "--json", on="node01"))["findings"]
+    return [f"{finding['summary']}: {finding['fix']}" for finding in found if finding["check"] == "reset"]
+
+
+def settings(machine):
+    return [(gpu.persistence, gpu.power_limit, gpu.compute_mode) for gpu in machine.hardware.gpus]
+
+
+def test_the_usual_services_and_nvidia_drm_are_released_and_put_back(cluster):
+    units = dict.fromkeys(("nvsm", "nvidia-dcgm", "nvidia-imex", "nvidia-persistenced"), HOLDER)
+    run_units(cluster, units)
+    define(cluster["node01"], "dcgm-exporter", HOLDER)  # installed, and not running
+    module = load_drm(cluster)
+    assert doctor(cluster) == []
+    break_node(cluster)
+    assert result(cluster) == "resumed"
+    assert calls(cluster) == [
+        *(f"stop {name}" for name in units),
+        *("rmmod nvidia_drm", RESET, "modprobe nvidia_drm modeset=Y"),
+        *(f"start {name}" for name in reversed(units)),
+    ]
+    assert module.exists()
+
+
+@pytest.mark.core
+def test_a_slurmd_that_holds_the_gpus_is_stopped_and_starts_after_the_sites_command(cluster):
+    run_with_slurmd(cluster, holds_gpus=True)
+    # It may make the MIG instances that slurmd looks for when it starts.
+    cluster.configure(recovery={"after_repair": ["sh", "-c", f"echo after >>{cluster['node01'].dir}/calls.log"]})
+    assert doctor(cluster) == []
+    break_node(cluster)
+    assert result(cluster) == "resumed"
+    assert calls(cluster) == ["stop slurmd", RESET, "after", "start slurmd"]
+    assert helpers.srun(cluster).returncode == 0
+
+
+def test_units_that_require_a_stopped_service_are_started_again(cluster):
+    others = {
+        "nvidia-persistenced": HOLDER,
+        "monitor": Unit(requires=["nvidia-persistenced"], holds_gpus=True),
+        "dashboard": Unit(requires=["monitor"]),
+    }
+    run_with_slurmd(cluster, others, requires=["nvidia-persistenced"])
+    define(cluster["node01"], "switched-off", Unit(requires=["monitor"]))
+    break_node(cluster)
+    assert result(cluster) == "resumed"
+    assert all_active(cluster, "slurmd", *others) and not all_active(cluster, "switched-off")
+
+
+def test_a_reset_that_outlasts_slurmdtimeout_still_ends_in_service(make_cluster):
+    cluster = make_cluster(nodes=1, conf=["SlurmdTimeout=6"])
+    run_with_slurmd(cluster, holds_gpus=True)
+    cluster.configure(recovery={"auto": True})
+    before_nvidia_smi(cluster, f"until [ -e {cluster.dir}/go ]; do sleep 0.1; done")
+    break_node(cluster)
+    cluster.wait(lambda: "DOWN" in cluster.node("node01").flags, "Slurm to give up on slurmd", 120)
+    (cluster.dir / "go").touch()
+    cluster.wait(lambda: events(cluster, "result"), "the result", 120)
+    assert events(cluster, "result") == ["resumed"]
+    helpers.wait_responding(cluster)
+    assert helpers.srun(cluster).returncode == 0
+
+
+def test_slurmd_comes_back_when_the_worker_is_killed_in_mid_reset(cluster):
+    run_with_slurmd(cluster, {"nvidia-persistenced": HOLDER}, holds_gpus=True)
+    cluster.configure(recovery={"auto": True})
+    before_nvidia_smi(cluster, f"[ -e {cluster.dir}/once ] || {{ : >{cluster.dir}/once; kill -9 $PPID; exit; }}")
+    break_node(cluster)
+    cluster.wait((cluster.dir / "once").exists, "the worker's death")
+    # No health check runs here, as none would without slurmd.
+    cluster.wait(lambda: all_active(cluster, "slurmd", "nvidia-persistenced"), "the services to be started")
+    tend(cluster, lambda: not cluster.node("node01").drained, "the node to return")
+    assert steps(cluster["node01"]) == ["reset", "-r 3"]
+
+
+def test_a_service_that_does_not_start_again_keeps_the_node_out(cluster):
+    run_units(cluster, {"nvidia-dcgm": HOLDER})
+    define(cluster["node01"], "nvidia-dcgm", HOLDER._replace(broken=True))
+    break_node(cluster)
+    node = requalify(cluster, "node01")["node01"]
+    assert (node["result"], node["why"]) == ("unknown", "nvidia-dcgm did not start again after the reset")
+    assert events(cluster, "alert") == [f"needs a person: {node['why']}"]
+    define(cluster["node01"], "nvidia-dcgm", HOLDER)
+    assert result(cluster) == "resumed" and all_active(cluster, "nvidia-dcgm")
+
+
+def test_an_override_says_what_is_still_stopped_and_gives_up_on_it(cluster):
+    run_units(cluster, {"nvidia-dcgm": HOLDER})
+    define(cluster["node01"], "nvidia-dcgm", HOLDER._replace(broken=True))
+    break_node(cluster)
+    assert result(cluster) == "unknown"
+    resumed = cluster.gpuhc("resume", "node01")
+    assert resumed.returncode == 1 and "resumed, but nvidia-dcgm did not start again" in resumed.stdout
+    helpers.wait_responding(cluster)
+    assert result(cluster) == "resumed"
+
+
+def test_what_cannot_be_released_is_named_and_slurmd_is_not_stopped_in_vain(cluster):
+    # Its owner chose this name, which must not read as a part of the reason.
+    program = shutil.copy(shutil.which("sleep"), cluster.dir / "x; held: y")
+    run_with_slurmd(cluster, {"other": Unit([str(program), "infinity"], holds_gpus=True)}, holds_gpus=True)
+    load_drm(cluster, users=1)
+    pid = (cluster["node01"].dir / "units/other.pid").read_text()
+    process, module = doctor(cluster)
+    assert f"x??held??y (pid {pid})" in process and "recovery.stop_services" in process and "nvidia_drm" in module
+    cluster.configure(recovery={"auto": True})
+    break_node(cluster)
+    cluster.wait(lambda: events(cluster, "result"), "the reset to fail")
+    (failed,) = events(cluster, "result")
+    assert failed.startswith(f"failed: the reset failed: the GPUs are held by x??held??y (pid {pid}), ")
+    assert "nvidia_drm" in failed and "In use by another client" in failed
+    assert "x??held??y" in cluster.node("node01").reason and calls(cluster) == [RESET]
+
+
+@pytest.mark.parametrize(("fault", "repair"), [("gsp-timeout", "reset"), ("off-the-bus", "reboot")])
+def test_persistence_mode_power_limits_and_the_compute_mode_are_put_back(cluster, fault, repair):
+    """With these faults the GPU no longer says what its settings are."""
+    machine = cluster["node01"]
+    machine.inject("ubuntu-persistenced")
+    with machine.changing() as hardware:
+        for gpu in hardware.gpus:
+            gpu.power_limit = 400
+        hardware.gpus[2].compute_mode, hardware.gpus[5].persistence = 3, False
+    before = settings(machine)
+    cluster.configure(recovery={"repairs": [repair]})
+    cluster.health_check("node01")
+    break_node(cluster, fault, 2)
+    assert result(cluster) == "resumed"
+    assert steps(machine) == [repair, "-r 3"] and settings(machine) == before
+
+
+def test_a_setting_that_cannot_be_put_back_keeps_the_node_out(cluster):
+    cluster.health_check("node01")
+    cluster["node01"].inject("power-limit-low", 3)  # after the last health check
+    before_nvidia_smi(cluster, f'case "$*" in *-pl*) [ -e {cluster.dir}/works ] || exit 4 ;; esac')
+    node = requalify(cluster, "node01", "--repair", "reset")["node01"]
+    assert (node["result"], node["why"]) == ("unknown", "the repair changed the power limit of gpu3, which was 400")
+    (cluster.dir / "works").touch()
+    assert result(cluster) == "resumed" and cluster["node01"].hardware.gpus[3].power_limit == 400
+
+
+@pytest.mark.parametrize("nvlinks", [12, 0], ids=["links", "cuda-802"])
+def test_the_links_of_an_a100_may_train_after_a_reset(cluster, nvlinks):
+    machine = cluster["node01"]
+    with machine.changing() as hardware:
+        models.become(hardware, "a100")
+    machine.inject("slow-training")
+    cluster.configure(expect={"nvlinks": nvlinks})
+    break_node(cluster)
+    following = cluster.start("gpuhc", "requalify", "node01")
+    assert any("waiting for the node to settle" in line for line in following.stdout)
+    with machine.changing() as hardware:
+        hardware.training = False
+    assert following.wait(120) == 0 and steps(machine) == ["reset", "-r 3"]
+
+
+def test_links_that_never_come_up_fail_the_repair(cluster):
+    cluster["node01"].inject("slow-training")
+    cluster.configure(expect={"nvlinks": 18}, recovery={"link_wait": "1s"})
+    break_node(cluster)
+    node = requalify(cluster, "node01")["node01"]
+    assert node["result"] == "failed" and any("0 of 18 links" in finding["summary"] for finding in node["findings"])
