@@ -92,7 +92,7 @@ def test_what_it_starts_runs_outside_its_sandbox(cluster):
     stand_in = f'while [ "$1" != -- ]; do {options}; done; shift\nexec nsenter -t 1 -m env -i $variables "$@"'
     cluster.configure(
         paths={"systemd_run": write_script(cluster.dir / "systemd-run", stand_in)},
-        notify={"command": ["sh", "-c", f"cat >>{out}/notices"]},
+        notify={"command": ["sh", "-c", f'echo "$GPUHC_TEXT" >>{out}/notices']},
         prometheus={"textfile": f"{out}/gpuhc.prom"},
     )
     cluster.start(*read_only(out), "gpuhc", "watch")
