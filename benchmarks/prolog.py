@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from benchmarks.timing import Cost, cost, in_turn, print_table
+from benchmarks.timing import FLOOR, Cost, cost, in_turn, print_table
 from slurm_gpuhealth.model.findings import Finding, Status
 from slurm_gpuhealth.model.incidents import Event, Incident, Phase
 from slurm_gpuhealth.sim.machine import write_program
@@ -17,13 +17,6 @@ from slurm_gpuhealth.sim.sandbox import Sandbox
 from slurm_gpuhealth.store.database import Database
 from slurm_gpuhealth.store.store import Store
 
-FLOOR = """
-import pynvml
-pynvml.nvmlInit()
-for number in range(pynvml.nvmlDeviceGetCount()):
-    gpu = pynvml.nvmlDeviceGetHandleByIndex(number)
-    pynvml.nvmlDeviceGetTotalEccErrors(gpu, 1, 0), pynvml.nvmlDeviceGetRemappedRows(gpu)
-"""
 NODES = {"Prolog": "node01", "Prolog, a year of history": "node02", "Prolog with the watcher": "node03"}
 
 

@@ -8,6 +8,18 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+# The least that a Prolog in Python can do. Some cards have no ECC, and older ones do not remap rows.
+FLOOR = """
+import pynvml
+pynvml.nvmlInit()
+for number in range(pynvml.nvmlDeviceGetCount()):
+    gpu = pynvml.nvmlDeviceGetHandleByIndex(number)
+    try:
+        pynvml.nvmlDeviceGetTotalEccErrors(gpu, 1, 0), pynvml.nvmlDeviceGetRemappedRows(gpu)
+    except (pynvml.NVMLError_NotSupported, pynvml.NVMLError_NoPermission):
+        pass
+"""
+
 
 class Cost(NamedTuple):
     wall: float  # seconds

@@ -2,6 +2,8 @@
  *
  * NODE/cuda.txt has "INIT_ERROR FAILURES DEVICES" and then a line "UUID STATE" for each device that can be
  * made visible. cuInit fails with INIT_ERROR for the first FAILURES processes, or for all if that is -1.
+ *
+ * The only kernel that it can run is one that writes a constant through its first parameter.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -10,18 +12,22 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { SUCCESS, OUT_OF_MEMORY = 2, NOT_INITIALIZED, NO_DEVICE = 100, TOTAL = 4 << 20 };
+enum { SUCCESS, OUT_OF_MEMORY = 2, NOT_INITIALIZED, NO_DEVICE = 100, INVALID_PTX = 218, NOT_FOUND = 500 };
+enum { ILLEGAL_ADDRESS = 700, TOTAL = 4 << 20 };
 
-static int devices = -1, sticky;
+static int devices = -1, sticky, visible_line;
 static char state[16];
+static uint64_t allocated;
 
-static FILE *open_beside(const char *name, const char *mode) {
+static const char *beside(const char *name) {
+    static char path[4096];
     Dl_info self;
-    char path[4096];
-    dladdr((void *)open_beside, &self);
+    dladdr((void *)beside, &self);
     snprintf(path, sizeof path, "%.*s/../%s", (int)(strrchr(self.dli_fname, '/') - self.dli_fname), self.dli_fname, name);
-    return fopen(path, mode);
+    return path;
 }
+
+static FILE *open_beside(const char *name, const char *mode) { return fopen(beside(name), mode); }
 
 int cuInit(unsigned flags) {
     const char *visible = getenv("CUDA_VISIBLE_DEVICES");
@@ -36,7 +42,7 @@ int cuInit(unsigned flags) {
     fclose(starts);
     if (error && (failures < 0 || earlier < failures)) return sticky = error;
     if (!visible) return devices = all, SUCCESS;
-    while (fscanf(file, "%63s %15s", uuid, state) == 2)
+    for (visible_line = 0; fscanf(file, "%63s %15s", uuid, state) == 2; visible_line++)
         if (!strcmp(uuid, visible)) return devices = 1, SUCCESS;
     return NO_DEVICE;
 }
@@ -45,7 +51,7 @@ int cuDeviceGetCount(int *count) { return devices < 0 ? NOT_INITIALIZED : (*coun
 int cuDeviceGet(int *device, int ordinal) { return *device = ordinal, SUCCESS; }
 int cuDevicePrimaryCtxRetain(void **context, int device) { return (void)device, *context = &devices, SUCCESS; }
 int cuCtxSetCurrent(void *context) { return context == &devices ? SUCCESS : NOT_INITIALIZED; }
-int cuCtxSynchronize(void) { return SUCCESS; }
+int cuCtxSynchronize(void) { return sticky; }
 
 int cuMemGetInfo_v2(size_t *free, size_t *total) {
     *total = TOTAL;
@@ -54,7 +60,7 @@ int cuMemGetInfo_v2(size_t *free, size_t *total) {
 }
 
 int cuMemAlloc_v2(uint64_t *address, size_t size) {
-    *address = (uintptr_t)malloc(size);
+    *address = allocated = (uintptr_t)malloc(size);
     return size > TOTAL ? OUT_OF_MEMORY : SUCCESS;
 }
 
@@ -66,3 +72,24 @@ int cuMemsetD32_v2(uint64_t address, unsigned value, size_t count) {
 }
 
 int cuMemcpyDtoH_v2(void *to, uint64_t from, size_t size) { return memcpy(to, (void *)(uintptr_t)from, size), SUCCESS; }
+
+int cuModuleLoadData(char **module, const char *ptx) { return *module = strdup(ptx), SUCCESS; }
+
+int cuModuleGetFunction(const char **kernel, const char *module, const char *name) {
+    return (*kernel = strstr(module, name)) ? SUCCESS : NOT_FOUND;
+}
+
+/* As on a GPU, the launch itself succeeds, and a bad address shows at the next synchronisation. */
+int cuLaunchKernel(const char *kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                   unsigned block_y, unsigned block_z, unsigned shared, void *stream, void **parameters, void **extra) {
+    const char *constant = strstr(kernel, "mov.u32");
+    uint64_t address = *(uint64_t *)parameters[0];
+    unsigned word;
+    char command[4200];
+    if (!constant || sscanf(constant, "mov.u32 %*s %u", &word) != 1) return INVALID_PTX;
+    if (address == allocated) return *(unsigned *)(uintptr_t)address = word, SUCCESS;
+    /* The line in cuda.txt is the GPU's number, unless a GPU before it is lost or has MIG on. */
+    snprintf(command, sizeof command, "cd -P '%s' && ../../bin/inject \"${PWD##*/}\" xid31 %d", beside("."), visible_line);
+    sticky = ILLEGAL_ADDRESS;
+    return system(command) ? sticky : SUCCESS;
+}

@@ -1,8 +1,12 @@
-"""A stand-in for a Python with PyTorch, which can run only the probe. Usage: load_probe NODE_DIR ARGS..."""
+"""A stand-in for a Python with PyTorch. Usage: load_probe NODE_DIR ARGS...
+
+It imitates the probe. Any other program is run by this Python, with real PyTorch on the CPU.
+"""
 
 from __future__ import annotations
 
 import json
+import os
 import sys
 import time
 from itertools import pairwise
@@ -69,6 +73,8 @@ def main(directory: str, *args: str) -> None:
     if "-c" in args:  # selftest asks for its version
         print("simulated")
         return
+    if os.path.basename(args[1]) != "load_probe.py":  # the first is -I
+        os.execv(sys.executable, [sys.executable, *args, "--device", "cpu"])
     machine, options = Machine(directory), dict(pairwise(args))
     machine.note_call("pair" if "--pair-rank" in options else "probe", options["--seconds"])
     if not (gpus := visible_gpus(machine)):
