@@ -25,6 +25,7 @@ _FLAGS = {
     "-r": ((3,), True),
     "-i": ((3,), True),
     "-j": ((3,), False),
+    "-p": ((3,), True),
     "-t": ((3, 3, 8), True),
     "--enable-heartbeat": ((4, 4, 2), False),
 }
@@ -105,6 +106,9 @@ def _diag(machine: Machine, args: Sequence[str]) -> Answer:
         gpus = {int(n): gpus[int(n)] for n in options["-i"].split(",")}
     if refusal := _refusal(hardware, gpus):
         return refusal
+    parameters = dict(item.partition("=")[::2] for item in options.get("-p", "").split(";") if item)
+    if why := diag_json.bad_parameter(parameters):
+        return runtime_error(dcgm, -30, _FAILED, why)
     level = int(options["-r"])
     finished = _run_nvvs(machine, level, "--enable-heartbeat" in options)
     if finished is None and version_of(dcgm) >= (4, 3, 1):
@@ -118,9 +122,8 @@ def _diag(machine: Machine, args: Sequence[str]) -> Answer:
     if not finished:
         return runtime_error(dcgm, -53, "The DCGM diagnostic was killed by a signal")
     now = machine.hardware.by_dcgm_id()
-    text, code = diag_json.report(
-        dcgm, level, {n: now[n] for n in gpus if now[n].uuid not in dcgm.omits}, _surroundings(machine)
-    )
+    tested = {n: now[n] for n in gpus if now[n].uuid not in dcgm.omits}
+    text, code = diag_json.report(dcgm, level, tested, _surroundings(machine), parameters)
     if level > 2 and not code:
         machine.note_call("passed")
     return text[: len(text) // 2] if dcgm.garbles else text, code

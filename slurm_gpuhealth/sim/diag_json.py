@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import permutations
 from typing import Any, NamedTuple
 
 from slurm_gpuhealth.sim.hardware import Dcgm, SimGpu
@@ -23,6 +24,9 @@ _TESTS = {
     "memtest": (4, "Stress", "Memtest"),
     "pulse_test": (4, "Hardware", "Pulse Test"),
 }
+# Those that every version from 3.1 to 4.6 accepts, of the many that DCGM has.
+_PARAMETERS = {"diagnostic.test_duration", "pcie.test_p2p_on", *(f"{t}.is_allowed" for t in _TESTS if t != "software")}
+_MAX_ERRORS_4X = 32
 _REMAP, _PERSISTENCE = "Page Retirement/Row Remap", "Persistence Mode"
 _DEPLOYMENT = ("Denylist", "NVML Library", "CUDA Main Library", "Permissions and OS Blocks", _PERSISTENCE)
 _DEPLOYMENT_3X = (*_DEPLOYMENT, "Environment Variables", _REMAP, "Graphics Processes", "Inforom")
@@ -48,10 +52,63 @@ def version_of(dcgm: Dcgm) -> tuple[int, ...]:
     return tuple(map(int, dcgm.version.split(".")))
 
 
-def _errors(test: str, gpus: Gpus, surroundings: list[Error]) -> Iterator[Error]:
+def bad_parameter(parameters: Mapping[str, str]) -> str | None:
+    for test, _, name in (key.partition(".") for key in parameters if key not in _PARAMETERS):
+        return f"Invalid Parameter String: test '{test}' has no parameter '{name}'."
+    return None
+
+
+def bit_error_text(n: int, gpu: SimGpu, dcgm: Dcgm) -> str | None:
+    """The check came with 4.3.1, and had no threshold until 4.6."""
+    if version_of(dcgm) < (4, 3, 1) or gpu.bit_error_rate <= (1e-12 if version_of(dcgm) >= (4, 6) else 0):
+        return None
+    return f"Detected effective BER {gpu.bit_error_rate:.2e} exceeds minimum threshold on GPU {n}'s NVLink."
+
+
+def _peer_copy_errors(gpus: Gpus, dcgm: Dcgm) -> Iterator[Error]:
+    why = "in a peer-to-peer test: buffer mismatch"
+    for target, writer in permutations(gpus, 2):
+        if not gpus[target].peer_copies_fail and not gpus[writer].peer_copies_fail:
+            continue
+        if version_of(dcgm) >= (4,):
+            yield Error(
+                target, 113, f"GPU {target} was unsuccessfully written to by GPU {writer} over PCIe {why}", True
+            )
+            yield Error(writer, 114, f"GPU {writer} unsuccessfully wrote data to GPU {target} over PCIe {why}", True)
+        else:
+            yield Error(target, 86, f"GPU {target} was unsuccessfully written to {why}", True)
+            yield Error(writer, 87, f"GPU {writer} unsuccessfully wrote data {why}", True)
+
+
+def _pcie_errors(gpus: Gpus, dcgm: Dcgm, parameters: Mapping[str, str]) -> Iterator[Error]:
+    if parameters.get("pcie.test_p2p_on") != "false" and (broken := list(_peer_copy_errors(gpus, dcgm))):
+        yield from broken  # and DCGM ends the test there
+        return
+    below = "which is below the minimum allowed link generation of"  # DCGM says "generation" for the width too
+    for n, gpu in gpus.items():
+        generation, width = min(gpu.pcie_generation_under_load, gpu.max_generation), gpu.width_under_load or gpu.width
+        if generation < dcgm.min_generation:
+            text = f"GPU {n} is running at PCI link generation {generation}, {below} {dcgm.min_generation}"
+            yield Error(n, 45, f"{text} (parameter 'min_pci_generation')")
+        if width < dcgm.min_width:
+            text = f"GPU {n} is running at PCI link width {width}X, {below} {dcgm.min_width}"
+            yield Error(n, 46, f"{text} (parameter 'min_pci_width')")
+        if rate := bit_error_text(n, gpu, dcgm):
+            yield Error(n, 119, rate, True)
+
+
+def _errors(
+    test: str, gpus: Gpus, surroundings: list[Error], dcgm: Dcgm, parameters: Mapping[str, str]
+) -> Iterator[Error]:
     if test == "software":
         yield from surroundings
+    if test == "pcie":
+        yield from _pcie_errors(gpus, dcgm, parameters)
     for n, gpu in gpus.items():
+        if test == "software" and not gpu.inforom_ok:
+            yield Error(n, 9, f"A corrupt InfoROM has been detected in GPU {n}.", False, "Inforom")
+        if test == "software" and gpu.unrepairable and version_of(dcgm) >= (4, 6):
+            yield Error(n, 52, f"Found 1 faulty memory elements on GPU {n}", True, "Memory Health")
         if test == "software" and gpu.remap_failed:
             yield Error(n, 80, f"GPU {n} had uncorrectable memory errors and row remapping failed.", True, _REMAP)
         if test == "software" and gpu.remap_pending:
@@ -68,8 +125,11 @@ def _status(test: str, gpu: SimGpu, failed: bool, dcgm: Dcgm) -> str:
     return "Skip" if test in dcgm.skips or (test == "memory" and not gpu.ecc) else "Fail" if failed else "Pass"
 
 
-def _test_4x(test: str, gpus: Gpus, errors: list[Error], dcgm: Dcgm) -> list[Json]:
+def _test_4x(test: str, gpus: Gpus, errors: list[Error], dcgm: Dcgm, room: int) -> list[Json]:
+    """Errors that the run has no `room` for still make their GPU fail."""
+
     def entries(chosen: list[Error]) -> Json:
+        chosen = [error for error in chosen if error in errors[:room]]
         return {"warnings": [e.entry("warning", f"{e.part}: " if e.part else "") for e in chosen]} if chosen else {}
 
     all_fail = any(error.part == _PERSISTENCE or error.gpu < 0 for error in errors)
@@ -138,15 +198,26 @@ def runtime_error(dcgm: Dcgm, code: int, description: str, detail: str = "") -> 
     return _dumps({_root(dcgm): {"runtime_error": text, "version": dcgm.version}}) + "\n", 256 + code
 
 
-def report(dcgm: Dcgm, level: int, gpus: Gpus, surroundings: list[Error]) -> tuple[str, int]:
+def _skips(dcgm: Dcgm, parameters: Mapping[str, str]) -> list[str]:
+    default = "true" if dcgm.lists_the_model else "false"
+    refused = (test for test in _TESTS if parameters.get(f"{test}.is_allowed", default) != "true")
+    return [*dcgm.skips, *(test for test in refused if test != "software")]
+
+
+def report(
+    dcgm: Dcgm, level: int, gpus: Gpus, surroundings: list[Error], parameters: Mapping[str, str]
+) -> tuple[str, int]:
     """The text and the exit code. `surroundings` are errors of the software test that belong to no GPU."""
     new = version_of(dcgm) >= (4,)
+    dcgm = Dcgm(**{**vars(dcgm), "skips": _skips(dcgm, parameters)})
     categories: dict[str, list[Json]] = {}
     counted: list[Error] = []
     for test, (first_level, category, _) in _TESTS.items():
         if first_level <= level:
-            errors = [] if test in dcgm.skips else list(_errors(test, gpus, surroundings))
-            categories.setdefault(category, []).extend((_test_4x if new else _test_3x)(test, gpus, errors, dcgm))
+            errors = [] if test in dcgm.skips else list(_errors(test, gpus, surroundings, dcgm, parameters))
+            room = max(0, _MAX_ERRORS_4X - len(counted))
+            shown = _test_4x(test, gpus, errors, dcgm, room) if new else _test_3x(test, gpus, errors, dcgm)
+            categories.setdefault(category, []).extend(shown)
             counted += [e for e in errors if new or e.part != _PERSISTENCE or version_of(dcgm) < (3, 2)]
     about: Json = {"version": dcgm.version, "Driver Version Detected": "570.148.08"}
     if new:

@@ -117,6 +117,21 @@ def dcgm_renumbered(hardware: Hardware, gpu: SimGpu) -> None:
     hardware.dcgm.ids.reverse()
 
 
+@fault
+def older_server(hardware: Hardware, gpu: SimGpu) -> None:
+    """No fault: the server has PCIe generation 3, and DCGM asks for 4"""
+    hardware.dcgm.min_generation = 4
+    for each in hardware.gpus:
+        each.max_generation = 3
+
+
+@fault
+def iommu(hardware: Hardware, gpu: SimGpu) -> None:
+    """No fault: the IOMMU breaks peer-to-peer copies between all GPUs"""
+    for each in hardware.gpus:
+        each.peer_copies_fail = True
+
+
 _setting("lost", "The GPU is lost, and nothing is logged", "gpu", lost=15)
 _setting("dead", "The GPU answers NVML with error 999", "gpu", lost=999)
 _setting("missing", "The driver does not count the GPU", "gpu", present=False)
@@ -140,12 +155,15 @@ _setting("dcgm-no-plugins", "DCGM's CUDA plugins are missing", "dcgm", plugins=F
 _setting("dcgm-hang", "Every dcgmi command hangs", "dcgm", hangs=True)
 _setting("dcgm-garbled", "The diag report is cut short", "dcgm", garbles=True)
 _setting("dcgm-skips", "DCGM skips its memory and diagnostic tests", "dcgm", skips=["memory", "diagnostic"])
+_setting("dcgm-unlisted", "No fault: DCGM does not list this model", "dcgm", lists_the_model=False)
+_setting("imex-stopped", "No fault: IMEX runs only during jobs", "dcgm", imex_domain="DOWN")
 _setting("dcgm-sees-link-errors", "DCGM's NVLink watch fails", "gpu", dcgm_sees_link_errors=True)
 _setting("dcgm-sees-replays", "DCGM's PCIe watch warns", "gpu", dcgm_sees_replays=True)
 _setting("needs-reset", "The recovery action is a reset", "gpu", recovery_action=1)
 _setting("needs-reboot", "The recovery action is a reboot", "gpu", recovery_action=2)
 _setting("needs-imex", "The recovery action is for the IMEX domain", "gpu", recovery_action=5)
 _setting("sram-threshold", "Too many uncorrectable SRAM errors", "gpu", sram_exceeded=True)
+_setting("unrepairable", "The driver flags memory that it cannot repair", "gpu", unrepairable=True)
 _setting("spare-pending", "A channel repair waits for a reset", "gpu", repair_pending=True)
 _setting("pages-exhausted", "Too many retired pages", "gpu", retired=[50, 13])
 _setting("page-pending", "A page retirement waits for a reset", "gpu", retired=[0, 1], retirement_pending=True)
@@ -167,6 +185,11 @@ _setting("nvlink-asleep", "No fault: the NVLinks are asleep", "gpu", nvlinks=[2]
 _setting("nvlink-errors", "NVLink errors grow fast", "gpu", nvlink_errors=900_000)
 _setting("nvlink-few-errors", "No fault: a few NVLink errors", "gpu", nvlink_errors=40)
 _setting("nvlink-recovery", "An NVLink had to recover", "gpu", nvlink_recoveries=2)
+_setting("bit-errors", "The NVLinks' bit error rate is 3e-9", "gpu", bit_error_rate=3e-9)
+_setting("few-bit-errors", "No fault: the NVLinks' bit error rate is 1e-17", "gpu", bit_error_rate=1e-17)
+_setting("peer-copies-fail", "Peer-to-peer copies to and from this GPU fail", "gpu", peer_copies_fail=True)
+_setting("fabric-no-partition", "The GPU is in no partition of the fabric", "gpu", fabric=[3, 0, 0x4AA])
+_setting("fabric-configured", "No fault: all 16 bits of the fabric mask say so", "gpu", fabric=[3, 0, 0x51AA])
 _setting("fabric-stuck", "Fabric Manager is down", "gpu", fabric=[2, 0, 0])
 _setting("fabric-route", "The fabric route is unhealthy", "gpu", fabric=[3, 0, 0x9A])
 _setting("fabric-degraded", "The fabric's bandwidth is degraded", "gpu", fabric=[3, 0, 0xA9])

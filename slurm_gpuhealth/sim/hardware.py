@@ -69,6 +69,11 @@ class SimGpu(_Part):
     speed: float = 1.0  # of its arithmetic, as a share of a healthy GPU's
     link_speed: float = 1.0  # of transfers to and from the host
     pcie_generation_under_load: int = 5
+    max_generation: int = 5  # of the GPU and its slot together
+    width_under_load: int | None = None  # None: the same as when idle
+    unrepairable: bool | None = False
+    bit_error_rate: float = 0  # the effective rate of its NVLinks
+    peer_copies_fail: bool = False
 
     @property
     def address(self) -> str:
@@ -98,7 +103,11 @@ class Dcgm(_Part):
     hold_from_level: int = 5  # a diag of this level or higher runs until this is raised
     hangs: bool = False
     plugins: bool = True
-    skips: list[str] = []  # tests that are not allow-listed for the model
+    skips: list[str] = []  # tests that it skips whatever the parameters say
+    lists_the_model: bool = True  # if not, it runs only the tests that a parameter allows
+    min_generation: int = 3  # what its table asks of the model's PCIe link
+    min_width: int = 16
+    imex_domain: str = "NOT_INSTALLED"
     omits: list[str] = []  # UUIDs that a report leaves out
     garbles: bool = False
     watches: int = 0

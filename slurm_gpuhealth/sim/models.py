@@ -19,7 +19,10 @@ MODELS: dict[str, tuple[str, int, dict[str, object]]] = {
     "h100": ("NVIDIA H100 80GB HBM3", 0x2330, {}),
     "h100-nvl": ("NVIDIA H100 NVL", 0x2321, {**_NO_FABRIC, "nvlinks": [1] * 12 + [0] * 6}),
     "b200": ("NVIDIA B200", 0x2901, {"nvlinks": [1] * 9 + [2] * 9}),  # idle links go to sleep
-    "gb200": ("NVIDIA GB200", 0x2941, {"width": 1}),
+    "gb200": ("NVIDIA GB200", 0x2941, {}),
+    "gh200": ("NVIDIA GH200 480GB", 0x2342, {**_NO_FABRIC, "width": 1}),
+    "b300": ("NVIDIA B300 SXM6 AC", 0x3182, {}),
+    "gb300": ("NVIDIA GB300", 0x31C2, {}),
 }
 
 

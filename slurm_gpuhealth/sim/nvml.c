@@ -257,6 +257,10 @@ int nvmlDeviceGetRepairStatus(Device device, Small *out) {
     return STAMPED(out) ? uints(device, "repair", &out->first, &out->second, NULL, NULL) : VERSION_MISMATCH;
 }
 
+int nvmlDeviceGetUnrepairableMemoryFlag_v1(Device device, Small *out) {
+    return STAMPED(out) ? uints(device, "unrepairable", &out->first, NULL, NULL, NULL) : VERSION_MISMATCH;
+}
+
 #define BY(function, query) \
     int function(Device device, unsigned which, unsigned *out) { return uints(device, with(query, which, 0), out, NULL, NULL, NULL); }
 #define TEXT(function, query) \

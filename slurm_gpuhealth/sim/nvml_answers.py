@@ -47,7 +47,7 @@ def _condition(gpu: SimGpu) -> dict[str, object]:
         "compute_mode": gpu.compute_mode,
         "width": gpu.width,
         "max_width": gpu.max_width,
-        "max_generation": 5,
+        "max_generation": gpu.max_generation,
         "replays": gpu.replays,
         "processes": " ".join(map(str, (len(gpu.pids), *gpu.pids))),
     }
@@ -72,7 +72,8 @@ def _activity(gpu: SimGpu, loaded: bool) -> dict[str, object]:
         **either,
         "utilisation": 100,
         "clock.1.0": int(1755 * gpu.speed),
-        "generation": gpu.pcie_generation_under_load,
+        "generation": min(gpu.pcie_generation_under_load, gpu.max_generation),
+        "width": gpu.width_under_load or gpu.width,
         **slowed,
     }
 
@@ -90,6 +91,8 @@ def _recent(gpu: SimGpu) -> dict[str, object]:
         values["field.230.0"] = gpu.recovery_action
     if gpu.sram_exceeded is not None:
         values["sram"] = int(gpu.sram_exceeded)
+    if gpu.unrepairable is not None:
+        values["unrepairable"] = int(gpu.unrepairable)
     values["fabric"] = " ".join(map(str, gpu.fabric or (0, 0, 0)))
     return values
 

@@ -52,7 +52,7 @@ class Group:
             Struct(
                 health=20 if i.failed else 10,
                 error=Struct(msg=i.text, code=i.code),
-                entityInfo=Struct(entityGroupId=1, entityId=i.gpu),
+                entityInfo=Struct(entityGroupId=0 if i.gpu is None else 1, entityId=i.gpu or 0),
             )
             for i in found
         ]
