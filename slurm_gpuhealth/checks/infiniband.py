@@ -70,6 +70,12 @@ def _presence(ports: Sequence[Port], expect: Expect, past: Baselines) -> Iterato
     yield from filter(None, (_shortfall(name, by_name.get(name), rate) for name, rate in wanted.items()))
 
 
+def _is_narrowest(port: Port, ports: Sequence[Port]) -> bool:
+    """Whether three in four of its kind have a wider PCIe link."""
+    widths = [other.width for other in ports if other.kind == port.kind and other.width]
+    return 4 * sum(width > (port.width or 0) for width in widths) >= 3 * len(widths)
+
+
 def _health(port: Port, ports: Sequence[Port], past: Baselines) -> Iterator[Finding]:
     rates = [other.rate for other in ports if other.kind == port.kind and other.rate]
     if port.rate and sum(rate > port.rate for rate in rates) >= 3 * rates.count(port.rate):
@@ -79,7 +85,8 @@ def _health(port: Port, ports: Sequence[Port], past: Baselines) -> Iterator[Find
     was = past.learned.get(f"{port.name} pcie_width", 0)
     if port.width and port.width < was:
         yield _finding("ib_pcie", port.name, f"its PCIe link is x{port.width:g}, not x{was:g}")
-    elif port.width and port.width < (port.max_width or 0):  # the slot may be no wider
+    elif port.width and port.width < (port.max_width or 0) and (not past.learned or _is_narrowest(port, ports)):
+        # The slot may be no wider, so once the node has learned what it has, only an odd one out is shown.
         yield _finding("ib_pcie", port.name, f"its PCIe link is x{port.width:g} of x{port.max_width:g}", Status.WARNING)
     if flaps := past.growth(port.name, "link_downed", port.counters):
         status = Status.FAILURE if flaps >= _FLAPS else Status.WARNING

@@ -4,30 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from slurm_gpuhealth.checks import fabric_mask
+from slurm_gpuhealth.checks.gpu_kinds import is_behind_grace, is_on_a_baseboard, may_idle_at_x8
 from slurm_gpuhealth.checks.registry import Setting, check, doubt, warning
-from slurm_gpuhealth.model.findings import Finding, Remedy
+from slurm_gpuhealth.model.findings import Finding, Remedy, Status
 from slurm_gpuhealth.model.readings import GpuReading
 
-# By PCI device id, since names hide in each other: "L4" is in "L40S", and "H200" in "GH200".
-_SXM = {0x20B0, 0x20B2, 0x2330, 0x2335, 0x2901, 0x2941}  # A100, H100, H200, B200, GB200
-_BEHIND_GRACE = {0x2342, 0x2348, 0x2941}  # GH200, GB200: their PCIe link is narrow, and carries no data
-_NARROW_WHEN_IDLE = {0x1EB8, 0x27B8}  # T4, L4
+_X8 = 8
+_NARROWEST_USUAL_SLOT = 4
+_MOST_GPUS_WITHOUT_A_SWITCH = 4
 _GIGATRANSFERS = {1: 2.5, 2: 5, 3: 8, 4: 16, 5: 32, 6: 64}
 _NVLINK_ERRORS_PER_MINUTE = 6000  # what DCGM tolerates
 _COMPLETED = 3
-_FABRIC_FLAGS = {
-    0: "its fabric bandwidth is degraded",
-    2: "its fabric route is recovering",
-    6: "a fabric access timed out",
-}
 JOINING = "has not joined the NVLink fabric"
 
 
 def pcie_width(gpu: GpuReading) -> int | None:
-    """The width that can be held against it."""
-    if not gpu.pcie or gpu.device_id in _BEHIND_GRACE:
-        return None
-    return gpu.pcie.max_width if gpu.device_id in _NARROW_WHEN_IDLE else gpu.pcie.width
+    return gpu.pcie.width if gpu.pcie else None
+
+
+def width_key(gpu: GpuReading) -> str:
+    """Its key among what the node has learned. For a T4 or L4, release 0.1 stored the maximum under the usual key."""
+    return f"{gpu.gpu.pci} {'pcie_widest' if may_idle_at_x8(gpu) else 'pcie_width'}"
 
 
 def active_nvlinks(gpu: GpuReading) -> int | None:
@@ -35,28 +33,51 @@ def active_nvlinks(gpu: GpuReading) -> int | None:
     return None if gpu.mig_enabled or not gpu.gpu.uuid or "nvlink" in gpu.errors else sum(gpu.nvlinks or ())
 
 
-def _expected(
-    configured: int | None, gpu: GpuReading, setting: Setting, name: str, siblings: list[int | None]
-) -> float:
-    """After V100, the GPUs of an SXM board are all alike. Cards sit in different slots, bridged or not."""
-    if configured is not None:
-        return configured
-    alike = list(filter(None, siblings)) if gpu.device_id in _SXM else []
-    usual = max(alike, key=lambda value: (alike.count(value), value), default=0)
-    return setting.past.learned.get(f"{gpu.gpu.pci} {name}") or usual
+def _usual(gpu: GpuReading, learned: float, siblings: list[int | None]) -> float:
+    """The GPUs of a baseboard are all alike. Cards sit in different slots, bridged or not."""
+    alike = list(filter(None, siblings)) if is_on_a_baseboard(gpu) else []
+    return max(learned, max(alike, key=lambda value: (alike.count(value), value), default=0))
+
+
+def _expected_width(gpu: GpuReading, lanes: int, setting: Setting) -> float:
+    configured, learned = setting.expect.pcie_width, setting.past.learned.get(width_key(gpu), 0)
+    if configured is None or (configured and lanes == 1 and is_behind_grace(gpu)):
+        return _usual(gpu, learned, list(map(pcie_width, setting.siblings(gpu))))
+    # For these, `gpuhc setup` of release 0.1 wrote 16 even if the slot was x8.
+    return min(configured, max(learned, _X8)) if may_idle_at_x8(gpu) else configured
+
+
+def width_under_load(gpu: GpuReading, lanes: int, setting: Setting) -> Finding | None:
+    """The verdict on the width that it had while it was busy."""
+    wanted, configured = _expected_width(gpu, lanes, setting), setting.expect.pcie_width or 0
+    if lanes < wanted:
+        return doubt(gpu, f"its PCIe link stayed at x{lanes} under load, not x{wanted:g}", Remedy.RESET)
+    if lanes < configured and may_idle_at_x8(gpu):
+        return warning(gpu, f"its PCIe link has never been above x{lanes}, and expect.pcie_width is {configured}")
+    return None
+
+
+def _may_have_trained_down(gpu: GpuReading, lanes: int, setting: Setting) -> bool:
+    """NVML does not give the slot's width, and x8 slots are common."""
+    if setting.expect.pcie_width is not None or is_behind_grace(gpu):
+        return False
+    if width_key(gpu) in setting.past.learned:
+        return lanes < _NARROWEST_USUAL_SLOT
+    wider_sibling = any(lanes < (pcie_width(other) or 0) for other in setting.siblings(gpu))
+    return lanes < _X8 or (wider_sibling and not may_idle_at_x8(gpu))
 
 
 @check("pcie_width", needs="pcie")
 def width(gpu: GpuReading, setting: Setting) -> Iterator[Finding]:
     # The generation is left out, since an idle GPU drops to the first.
-    if (now := pcie_width(gpu)) is None or not gpu.pcie:
+    if not gpu.pcie:
         return
-    others = list(map(pcie_width, setting.siblings(gpu)))
-    wanted = _expected(setting.expect.pcie_width, gpu, setting, "pcie_width", others)
-    if now < wanted:
+    now, maximum = gpu.pcie.width, gpu.pcie.max_width or 0
+    wanted = _expected_width(gpu, now, setting)
+    if now < (min(wanted, _X8) if may_idle_at_x8(gpu) else wanted):
         yield doubt(gpu, f"link is x{now}, not x{wanted:g}", Remedy.RESET, "pcie")
-    elif setting.expect.pcie_width is None and now < (gpu.pcie.max_width or 0):
-        yield warning(gpu, f"link is x{now}, and could be x{gpu.pcie.max_width}", "pcie")
+    elif now < maximum and _may_have_trained_down(gpu, now, setting):
+        yield warning(gpu, f"link is x{now} of x{maximum}; if its slot is that narrow, set expect.pcie_width", "pcie")
 
 
 @check("pcie_replays", needs="pcie_replays")
@@ -71,15 +92,22 @@ def replays(gpu: GpuReading, setting: Setting) -> Iterator[Finding]:
 def nvlinks(gpu: GpuReading, setting: Setting) -> Iterator[Finding]:
     if (now := active_nvlinks(gpu)) is None:
         return
-    others = list(map(active_nvlinks, setting.siblings(gpu)))
-    wanted = _expected(setting.expect.nvlinks, gpu, setting, "nvlinks", others)
+    others, configured = list(map(active_nvlinks, setting.siblings(gpu))), setting.expect.nvlinks
+    learned = setting.past.learned.get(f"{gpu.gpu.pci} nvlinks")
+    wanted = _usual(gpu, learned or 0, others) if configured is None else configured
     if now < wanted and any(other.mig_enabled for other in setting.gpus):
-        yield warning(gpu, f"{now} of {wanted:g} links are up, perhaps since a peer has MIG on")
+        # A direct link to a GPU with MIG on is down by design. A link to a switch should stay up.
+        switched = gpu.fabric or (is_on_a_baseboard(gpu) and len(setting.gpus) > _MOST_GPUS_WITHOUT_A_SWITCH)
+        if switched:
+            yield warning(gpu, f"{now} of {wanted:g} links are up, perhaps since a peer has MIG on")
     elif now < wanted:
         yield doubt(gpu, f"{now} of {wanted:g} links are up", Remedy.RESET)
-    elif setting.expect.nvlinks is None and gpu.nvlinks and not now and gpu.device_id in _SXM and 0 in others:
-        # A virtual machine may be given such GPUs without their links.
-        yield warning(gpu, "no link is up; if that is meant, set expect.nvlinks = 0")
+    elif configured is None and gpu.nvlinks and is_on_a_baseboard(gpu):
+        if not now and 0 in others:
+            # A virtual machine may be given such GPUs without their links.
+            yield warning(gpu, "no link is up; if that is meant, set expect.nvlinks = 0")
+        elif learned is None and gpu.fabric and 0 < now < len(gpu.nvlinks):
+            yield warning(gpu, f"{now} of {len(gpu.nvlinks)} links are up; set expect.nvlinks if more should be")
 
 
 @check("nvlink_errors", needs="nvlink_errors")
@@ -95,13 +123,11 @@ def nvlink_errors(gpu: GpuReading, setting: Setting) -> Iterator[Finding]:
 def fabric(gpu: GpuReading, setting: Setting) -> Iterator[Finding]:
     if not gpu.fabric or (gpu.mig_enabled and gpu.fabric.state != _COMPLETED):
         return
-    # The mask is fields of two bits, in which 1 is true and 2 is false.
-    raised = [shift for shift in (0, 2, 4, 6) if gpu.fabric.health_mask >> shift & 3 == 1]
+    # MIG turns the links off, so the bits about the partition and its configuration do not apply.
+    flagged = fabric_mask.judge(gpu.fabric.health_mask & (0xFF if gpu.mig_enabled else 0xFFFF))
     if gpu.fabric.state != _COMPLETED:
         yield doubt(gpu, JOINING, Remedy.RETEST)
-    elif gpu.fabric.status:
+    elif gpu.fabric.status and not (flagged and flagged.status is Status.FAILURE):
         yield doubt(gpu, f"failed to join the NVLink fabric (error {gpu.fabric.status})", Remedy.RESET)
-    elif 4 in raised:
-        yield doubt(gpu, "its fabric route is unhealthy", Remedy.RESET)
-    elif raised:
-        yield warning(gpu, _FABRIC_FLAGS[raised[0]])
+    elif flagged:
+        yield flagged._replace(gpu=gpu.gpu)

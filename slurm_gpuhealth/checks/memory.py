@@ -11,6 +11,7 @@ from slurm_gpuhealth.model.readings import GpuReading
 # As DCGM has them.
 _MAX_RETIRED, _MAX_DOUBLE_BIT = 63, 15
 _CORRECTED_PER_MINUTE = 100
+UNREPAIRABLE = "it has memory that cannot be repaired"
 
 
 @check("ecc", needs="uncorrected")
@@ -47,6 +48,12 @@ def repair(gpu: GpuReading, setting: Setting) -> Iterator[Finding]:
 def sram(gpu: GpuReading, setting: Setting) -> Iterator[Finding]:
     if gpu.sram_exceeded:
         yield failure(gpu, "too many uncorrectable SRAM errors", Remedy.REPLACE)
+
+
+@check("unrepairable", needs="unrepairable")
+def unrepairable(gpu: GpuReading, setting: Setting) -> Iterator[Finding]:
+    if gpu.unrepairable:
+        yield failure(gpu, UNREPAIRABLE, Remedy.REPLACE)
 
 
 @check("retired_pages", needs="retired")

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 from typing import NamedTuple
 
+from slurm_gpuhealth.checks import links
 from slurm_gpuhealth.checks.gpu import slowdown, temperature
 from slurm_gpuhealth.checks.registry import Setting, doubt, warning
 from slurm_gpuhealth.model.findings import Finding, Remedy
@@ -62,10 +63,17 @@ def _beside_its_siblings(
         yield doubt(gpu, summary, Remedy.RESET) if beaten else warning(gpu, summary)
 
 
+def _width(samples: Sequence[GpuReading], setting: Setting) -> Iterator[Finding]:
+    widths = [s.pcie.width for s in samples if s.pcie and s.activity and (s.activity.utilisation or 0) >= _BUSY]
+    if len(widths) > 1 and (finding := links.width_under_load(samples[0], max(widths), setting)):
+        yield finding
+
+
 def judge(by_gpu: Sequence[Sequence[GpuReading]], setting: Setting) -> Iterator[Finding]:
     """Each item has the samples of one GPU."""
     strains = [(samples[0], strain(samples)) for samples in by_gpu]
     for samples, (gpu, own) in zip(by_gpu, strains, strict=True):
         siblings = [pair for pair in strains if pair[0] is not gpu and pair[0].device_id == gpu.device_id]
-        for finding in (*_seen_twice(samples, setting), *_beside_its_siblings(gpu, own, siblings)):
+        found = (*_seen_twice(samples, setting), *_beside_its_siblings(gpu, own, siblings), *_width(samples, setting))
+        for finding in found:
             yield finding._replace(check=CHECK, code="")

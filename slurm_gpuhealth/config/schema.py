@@ -53,7 +53,11 @@ SECTIONS: dict[str, dict[str, v.Parser[Any]]] = {
         "diag_level": v.integer(0, 1, ", since a job can start during a health check"),
         "deadline": v.duration(1, 58, ", since Slurm kills a health check at 60 s"),
     },
-    "dcgm": {"health": v.boolean},
+    "dcgm": {
+        "health": v.boolean,
+        "parameters": v.list_of(v.dcgm_parameter((*DIAG_TESTS, "context_create", "sm_stress", "cpu_eud"))),
+        "ignore_errors": v.list_of(v.integer(1, 999, ", the error_id that dcgmi diag -j prints")),
+    },
     "host": {
         "mounts": v.list_of(v.path),
         "writable": v.list_of(v.path),

@@ -67,6 +67,8 @@ class EpilogSettings(NamedTuple):
 
 class Dcgm(NamedTuple):
     health: bool = True
+    parameters: tuple[str, ...] = ()
+    ignore_errors: tuple[int, ...] = ()
 
 
 class Host(NamedTuple):

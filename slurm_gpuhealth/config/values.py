@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -158,6 +158,21 @@ def variable(value: object) -> str:
     if not isinstance(value, str) or not re.match(r"[A-Za-z_][A-Za-z0-9_]*=", value) or not value.isprintable():
         raise _wrong(value, "a variable", 'write one such as "NCCL_IB_HCA=mlx5"')
     return value
+
+
+def dcgm_parameter(tests: Collection[str]) -> Parser[str]:
+    """A test that is not among `tests` may be a later DCGM's, unless its name looks like a slip."""
+
+    def parse(value: object) -> str:
+        form = r"(?:([a-z0-9_]+)(?:\.[a-z0-9_]+){1,2}|generic_mode)=[!-:<-~]+"
+        if not isinstance(value, str) or not (found := re.fullmatch(form, value)):
+            fix = 'write each as one TEST.NAME=VALUE in lower case, such as "diagnostic.test_duration=60"'
+            raise _wrong(value, "a DCGM parameter", fix)
+        if found[1] and found[1] not in tests and (near := likely(found[1], tests)):
+            raise _wrong(found[1], "a DCGM test", f'did you mean "{near}"?')
+        return value
+
+    return parse
 
 
 def count_or_share(value: object) -> int | str:

@@ -11,6 +11,7 @@ from slurm_gpuhealth.config.settings import Config
 from slurm_gpuhealth.explain import tables
 from slurm_gpuhealth.explain.limits import Budgets
 from slurm_gpuhealth.model.findings import Finding, unknown
+from slurm_gpuhealth.model.readings import DiagReport, HealthReport
 from slurm_gpuhealth.model.text import one_line
 from slurm_gpuhealth.sources import diag_report, health_report
 
@@ -40,14 +41,19 @@ class DcgmOutput:
         self._findings.update(dict.fromkeys(findings))
         self._budgets.findings.spend(len(self._findings) - before)
 
+    def _add_diag(self, report: DiagReport) -> None:
+        self._add(DIAG, diag.judge(report, self._config.xid, self._config.dcgm.ignore_errors))
+
+    def _add_health(self, report: HealthReport) -> None:
+        self._add(HEALTH, dcgm_health.judge(report, {}, self._config.xid, self._config.dcgm.ignore_errors))
+
     def document(self, document: dict[str, Any]) -> None:
         runs = document.get("iterations")
         for run in runs if isinstance(runs, list) else [document]:
             if isinstance(run, dict) and any(root in run for root in diag_report.ROOTS):
-                self._add(DIAG, diag.judge(diag_report.read_document(run), self._config.xid))
+                self._add_diag(diag_report.read_document(run))
         if health_report.is_health_document(document):
-            report = health_report.read_health_document(document)
-            self._add(HEALTH, dcgm_health.judge(report, {}, self._config.xid))
+            self._add_health(health_report.read_health_document(document))
 
     def broken_document(self, text: str) -> None:
         if any(f'"{key}"' in text for key in (*diag_report.ROOTS, "Overall Health")):
@@ -56,9 +62,9 @@ class DcgmOutput:
     def table(self, lines: list[str]) -> None:
         title = TITLE.match(lines[0])
         if title and title[1]:
-            self._add(DIAG, diag.judge(tables.read_diag(lines), self._config.xid))
+            self._add_diag(tables.read_diag(lines))
         elif title and title[2]:
-            self._add(HEALTH, dcgm_health.judge(tables.read_health(lines), {}, self._config.xid))
+            self._add_health(tables.read_health(lines))
         else:
             self._add(DISCOVERY, _discovery("\n".join(lines)))
         if not re.fullmatch(r"\+-[-+]*\+", lines[-1]):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -65,7 +66,9 @@ def _findings_of(reader: Reader, must_be_recognised: bool) -> list[HostFinding]:
     found = [HostFinding(host, finding) for host, finding in reader.kernel.findings()]
     found += [HostFinding(None, finding) for finding in (*reader.dcgm.findings(), *reader.load.findings)]
     problem = reader.problem
-    if not problem and reader.ending and all(finding.status is Status.OK for _, finding in found):
+    exited = re.search(r"exit code ([0-9]{1,3})$", reader.ending)
+    explained = any(f.status is not Status.OK or (exited and _explains(int(exited[1]), f)) for _, f in found)
+    if not problem and reader.ending and not explained:
         problem = f"the command did not end well: {reader.ending}"
     if not problem and must_be_recognised and not _kinds(reader):
         problem = _NOT_RECOGNISED
@@ -87,9 +90,9 @@ def _findings(hosts: Hosts) -> Iterator[HostFinding]:
 
 
 def _explains(exit_code: int, finding: Finding) -> bool:
-    if finding.status is Status.WARNING:
-        return finding.check == "diag" and exit_code in _REPORT_HAS_ERRORS
-    return finding.status is not Status.OK
+    if finding.status in (Status.OK, Status.WARNING):
+        return finding.check == "diag" and finding.code != "skipped" and exit_code in _REPORT_HAS_ERRORS
+    return True
 
 
 def explain_file(file: io.BufferedReader, config: Config, exit_code: int = 0) -> Explanation:

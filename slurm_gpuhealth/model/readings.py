@@ -49,8 +49,8 @@ class Temperature(NamedTuple):
 
 class Pcie(NamedTuple):
     width: int
-    max_width: int | None  # of the GPU and its slot together
-    max_generation: int | None
+    max_width: int | None  # of the GPU alone: a healthy card in an x8 slot shows x8 of x16
+    max_generation: int | None  # of the GPU and its slot together
 
 
 class Fabric(NamedTuple):
@@ -102,6 +102,7 @@ class GpuReading(NamedTuple):
     pids: Sequence[int] = ()
     activity: Activity | None = None
     settings: GpuSettings | None = None  # only in a deep reading
+    unrepairable: bool | None = None  # the driver's flag for memory that no spare can replace
 
 
 class Probe(Word):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 
-from slurm_gpuhealth.checks import infiniband, links
+from slurm_gpuhealth.checks import gpu_kinds, infiniband, links
 from slurm_gpuhealth.model.baselines import Baselines
 from slurm_gpuhealth.model.readings import GpuReading, Port
 from slurm_gpuhealth.node.context import Node
@@ -26,13 +26,22 @@ def learn(node: Node, past: Baselines, gpus: Sequence[GpuReading], ports: Sequen
     found: dict[str, float | None] = {}
     for gpu in gpus:
         found[f"{gpu.gpu.pci} nvlinks"] = links.active_nvlinks(gpu)
-        found[f"{gpu.gpu.pci} pcie_width"] = links.pcie_width(gpu)
+        found[links.width_key(gpu)] = links.pcie_width(gpu)
     if not any(key.endswith(" ib_rate") for key in past.learned):
         for port in (port for port in infiniband.for_jobs(ports) if port.active):
             found |= {f"{port.name} ib_rate": port.rate or 0, f"{port.name} pcie_width": port.width}
     learned = {**{key: value for key, value in found.items() if value is not None}, **past.learned}
+    for gpu in gpus:
+        if gpu.pcie and gpu_kinds.may_idle_at_x8(gpu):  # the first reading may have been of an idle link
+            learned[links.width_key(gpu)] = max(learned[links.width_key(gpu)], gpu.pcie.width)
     if learned != past.learned:
         node.save(memos={LEARNED: learned})
+
+
+def learn_one(node: Node, key: str) -> None:
+    """Note something that a test has shown to work."""
+    if key not in (learned := node.store.memo(LEARNED) or {}):
+        node.save(memos={LEARNED: {**learned, key: 1}})
 
 
 def keep_counters(node: Node, past: Baselines, gpus: Sequence[GpuReading], ports: Sequence[Port]) -> None:

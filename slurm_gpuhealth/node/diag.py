@@ -5,23 +5,27 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from slurm_gpuhealth.checks import diag
+from slurm_gpuhealth.checks import diag, diag_pcie
+from slurm_gpuhealth.checks.registry import Setting
 from slurm_gpuhealth.files import Lock
 from slurm_gpuhealth.model.deadline import Deadline
 from slurm_gpuhealth.model.findings import Finding, Status, unknown, worst
 from slurm_gpuhealth.model.gpus import Gpu
 from slurm_gpuhealth.model.readings import DiagReport, GpuReading
-from slurm_gpuhealth.node import evidence
+from slurm_gpuhealth.node import baselines, evidence, nvml_timing
 from slurm_gpuhealth.node.context import Node
 from slurm_gpuhealth.policy import proof
 from slurm_gpuhealth.sources.dcgmi import Dcgmi
+from slurm_gpuhealth.sources.nvml import NvmlProbe
 
 ANOTHER_RUNNING = unknown(diag.CHECK, "another diag is running on this node")
+_NVML_TIME = 60
 
 
 class Diag(NamedTuple):
     findings: list[Finding]
     reports: list[DiagReport]
+    setting: Setting | None = None  # only if a verdict depended on the server
 
 
 def time_limit(node: Node, level: int) -> Deadline:
@@ -34,6 +38,20 @@ def _transcript(report: DiagReport) -> str:
     return "".join(names) + report.output
 
 
+def _read_the_server(node: Node) -> Setting:
+    deadline = Deadline.after(max(_NVML_TIME, nvml_timing.hang_limit(node)))
+    probe = NvmlProbe(node.config.paths.nvidia_lib, node.path("probe.lock"), deadline)
+    return Setting(node.config.expect, baselines.load(node, counters=False), probe.result().gpus)
+
+
+def _peer_copies_work(node: Node, run: Diag) -> bool:
+    """Whether DCGM has copied between all the node's GPUs without an error."""
+    settings, report = node.config.dcgm, run.reports[0]
+    if len(report.gpus) < max(2, len(node.store.inventory())) or any("p2p" in p for p in settings.parameters):
+        return False
+    return all(diag.passed(report, "pcie", dcgm_id, settings.ignore_errors, run.setting) for dcgm_id, _ in report.gpus)
+
+
 def run_diag(
     node: Node,
     lock: Lock,
@@ -43,26 +61,36 @@ def run_diag(
     give_up: Callable[[], bool] = lambda: False,
 ) -> Diag:
     # nvvs must be able to write to its working directory.
-    reports = Dcgmi(node.config.paths, lock, node.path(".") or "/tmp").diag(level, gpus, deadline, give_up)
-    findings = [finding for report in reports for finding in diag.judge(report, node.config.xid)]
+    config, dcgmi = node.config, Dcgmi(node.config.paths, lock, node.path(".") or "/tmp")
+    reports = dcgmi.diag(level, gpus, deadline, give_up, config.dcgm.parameters)
+    setting = _read_the_server(node) if any(map(diag.needs_nvml, reports)) else None
+    findings = [f for report in reports for f in diag.judge(report, config.xid, config.dcgm.ignore_errors, setting)]
+    run = Diag(list(dict.fromkeys(findings)), reports, setting)
     if not node.read_only:
+        if level > 1 and reports and _peer_copies_work(node, run):
+            baselines.learn_one(node, diag_pcie.PEER_COPIES_WORKED)
         statuses = {gpu.uuid or "": worst(f.status for f in findings if f.gpu in (gpu, None)) for gpu in gpus}
         node.store.record_tests(level, statuses)
         status = worst(finding.status for finding in findings)
         if status in (Status.UNKNOWN, Status.FAILURE) and any(report.output for report in reports):
             evidence.keep_output(node, f"level{level}", status, "\n".join(map(_transcript, reports)))
-    return Diag(list(dict.fromkeys(findings)), reports)
+    return run
 
 
 def missing_proof(node: Node, level: int, gpus: Sequence[GpuReading], run: Diag) -> list[Finding]:
     """One finding for each required test that did not run and pass on every GPU."""
     unproven: dict[str, list[str]] = {}
+    ignored = node.config.dcgm.ignore_errors
     tested = {gpu: (report, dcgm_id) for report in run.reports for dcgm_id, gpu in report.gpus}
     for reading in gpus:
+        report, dcgm_id = tested.get(reading.gpu, (DiagReport(), 0))
         for test in proof.required_tests(reading, level, node.config.recovery.required_tests):
-            if reading.gpu not in tested or not diag.passed(tested[reading.gpu][0], test, tested[reading.gpu][1]):
+            if not diag.passed(report, test, dcgm_id, ignored, run.setting):
                 unproven.setdefault(test, []).append(reading.gpu.label)
-    causes = [finding.summary for finding in run.findings if finding.status is Status.WARNING]
-    because = f" ({causes[0]})" if causes else ""
-    where = {test: "any GPU" if len(labels) == len(gpus) else ", ".join(labels) for test, labels in unproven.items()}
-    return [unknown("proof", f"the {test} test has not passed on {where[test]}{because}") for test in unproven]
+    findings = []
+    for test, labels in unproven.items():
+        where = "any GPU" if len(labels) == len(gpus) else ", ".join(labels)
+        causes = [cause for report in run.reports for cause in diag.obstacles(report, test, ignored, run.setting)]
+        because = f" ({causes[0].summary})" if causes else ""
+        findings.append(unknown("proof", f"the {test} test has not passed on {where}{because}"))
+    return findings

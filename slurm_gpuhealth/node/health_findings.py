@@ -12,6 +12,14 @@ from slurm_gpuhealth.model.readings import GpuReading, HealthReport
 from slurm_gpuhealth.policy.warnings import promoted
 
 
+def _is_judged_from_nvml(finding: Finding, present: Sequence[GpuReading]) -> bool:
+    """Our own checks of links and the fabric know what to expect, and have a newer reading."""
+    fabric = next((gpu.fabric for gpu in present if gpu.gpu == finding.gpu), None)
+    if finding.code == "fabric":
+        return bool(fabric and fabric.health_mask)
+    return finding.code == dcgm_health.LINK_DOWN or (finding.code == dcgm_health.NOT_JOINED and fabric is not None)
+
+
 def health_findings(
     report: HealthReport, present: Sequence[GpuReading], config: Config, old: set[str]
 ) -> list[Finding]:
@@ -19,10 +27,11 @@ def health_findings(
     by_uuid = {gpu.gpu.uuid: gpu.gpu for gpu in present}
     gpus = {incident.dcgm_id: Gpu() for incident in report.incidents if incident.dcgm_id is not None}
     gpus |= {dcgm_id: by_uuid.get(uuid, Gpu(uuid=uuid)) for dcgm_id, uuid in report.uuids}
-    findings = promoted(dcgm_health.judge(report, gpus, config.xid), config.warnings.drain)
-    # DCGM remembers an XID until its engine restarts, long after the repair, so each counts once. And
-    # whether a link should be up is for our own check, which knows what to expect.
+    findings = promoted(dcgm_health.judge(report, gpus, config.xid, config.dcgm.ignore_errors), config.warnings.drain)
+    # DCGM remembers an XID until its engine restarts, long after the repair, so each counts once.
     as_xids = [f._replace(code=dcgm_health.ALSO_FOR_XID.get(f.code, f.code)).place for f in findings]
     return [
-        f for f, place in zip(findings, as_xids, strict=True) if place not in old and f.code != dcgm_health.LINK_DOWN
+        f
+        for f, place in zip(findings, as_xids, strict=True)
+        if place not in old and not _is_judged_from_nvml(f, present)
     ]

@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 
 from slurm_gpuhealth.checks import under_load
 from slurm_gpuhealth.checks.registry import Setting
-from slurm_gpuhealth.model.baselines import Baselines
 from slurm_gpuhealth.model.deadline import Deadline
 from slurm_gpuhealth.model.findings import Status, having
 from slurm_gpuhealth.model.readings import GpuReading
-from slurm_gpuhealth.node import passive
+from slurm_gpuhealth.node import baselines, passive
 from slurm_gpuhealth.node.context import Node
 from slurm_gpuhealth.node.passive import Observation
 from slurm_gpuhealth.sources.nvml import NvmlProbe
@@ -48,5 +47,5 @@ class Sampler:
         return [under_load.strain(samples) for samples in self._samples.values() if samples]
 
     def seen(self) -> Observation:
-        setting = Setting(self._node.config.expect, Baselines({}, {}), ())
+        setting = Setting(self._node.config.expect, baselines.load(self._node, counters=False), ())
         return self._log().plus(list(under_load.judge([s for s in self._samples.values() if s], setting)))

@@ -8,8 +8,8 @@ from slurm_gpuhealth.config.settings import Recovery
 from slurm_gpuhealth.model.findings import Basis, Finding, Remedy
 from slurm_gpuhealth.model.incidents import Incident
 
-# NVIDIA's criteria for an RMA: a failed row remap, the SRAM threshold, and the limit of retired pages.
-_RMA_CODES = {"remap", "sram", "pages", "dcgm7", "dcgm8", "dcgm80", "dcgm118"}
+# NVIDIA's criteria for an RMA: a failed row remap, unrepairable memory, the SRAM threshold, and too many retired pages.
+_RMA_CODES = {"remap", "unrepairable", "sram", "pages", "dcgm7", "dcgm8", "dcgm80", "dcgm118"}
 
 
 def meets_rma_criteria(fault: Finding) -> bool:

@@ -18,7 +18,7 @@ DIAG_TIMEOUTS = {1: 120, 2: 30 * 60, 3: 90 * 60, 4: 5 * 3600}
 def required_tests(gpu: GpuReading, level: int, listed: Sequence[str] | None) -> list[str]:
     """The tests that must have run and passed on this GPU. A skip of any other is only reported."""
     if listed is None:
-        # DCGM skips its memory test with ECC off, and most of its tests on cards that have no ECC at all.
+        # DCGM skips its memory test with ECC off. NVIDIA supports only level 1 on cards that have no ECC at all.
         has_ecc = gpu.errors.get("ecc_mode") != _NOT_SUPPORTED
         listed = [
             *(["memory"] if has_ecc and gpu.ecc_enabled is not False else []),

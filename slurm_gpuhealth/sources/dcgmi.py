@@ -18,6 +18,14 @@ from slurm_gpuhealth.sources.probe import driver_env
 # DCGM 4.6 can take 40 s to stop a run, and waits 25 s more.
 _STOP_TIME = 70
 _QUERY_TIME = 30
+# DCGM skips these tests on a model that it does not list. Every version from 3.1 to 4.6 accepts both parameters.
+_ALLOW = ("memory.is_allowed=true", "diagnostic.is_allowed=true")
+
+
+def parameters(level: int, of_the_site: Sequence[str]) -> list[str]:
+    """What goes after -p. A parameter of the site's replaces ours of the same name."""
+    given = (*(_ALLOW if level > 1 else ()), *of_the_site)
+    return list({parameter.partition("=")[0]: parameter for parameter in given}.values())
 
 
 class Dcgmi:
@@ -28,7 +36,12 @@ class Dcgmi:
         self._env = driver_env(paths.nvidia_lib)
 
     def diag(
-        self, level: int, gpus: Sequence[Gpu], deadline: Deadline, give_up: Callable[[], bool] = lambda: False
+        self,
+        level: int,
+        gpus: Sequence[Gpu],
+        deadline: Deadline,
+        give_up: Callable[[], bool] = lambda: False,
+        site_parameters: Sequence[str] = (),
     ) -> list[DiagReport]:
         """One report for each model among the GPUs, since DCGM refuses a mixed group."""
         try:
@@ -41,6 +54,8 @@ class Dcgmi:
                 argv = [program, "diag", "-r", str(level), "-j", "-i", ",".join(str(id_) for id_, _ in group)]
                 if version >= (4, 4, 2):
                     argv.append("--enable-heartbeat")  # the engine then stops the tests if dcgmi is killed
+                if passed_on := parameters(level, site_parameters):
+                    argv += ["-p", ";".join(passed_on)]
                 reports.append(self._run(argv, deadline, give_up)._replace(gpus=group))
         except ProgramError as error:
             return [DiagReport(str(error))]

@@ -98,6 +98,7 @@ def _memory(gpu: Device) -> dict[str, Any]:
     pending = gpu.ask("retired", "GetRetiredPagesPendingStatus")
     pages = [] if pending is None else [gpu.ask("retired", "GetRetiredPages", args=[cause]) for cause in (0, 1)]
     repair = gpu.ask("repair", "GetRepairStatus")
+    unrepairable = gpu.ask("unrepairable", "GetUnrepairableMemoryFlag_v1")
     return {
         "ecc_enabled": ecc and bool(ecc[0]),
         "uncorrected": gpu.ask("ecc", "GetTotalEccErrors", args=[_UNCORRECTED, _VOLATILE]),
@@ -105,6 +106,7 @@ def _memory(gpu: Device) -> dict[str, Any]:
         "sram_exceeded": sram and bool(sram.bThresholdExceeded),
         "retired": [*(len(cause or ()) for cause in pages), pending] if pages else None,
         "repair_pending": repair and any(repair),
+        "unrepairable": None if unrepairable is None else bool(unrepairable),
     }
 
 

@@ -33,9 +33,24 @@ def test_ok_warning_and_failure_on_the_right_gpus(node):
     machine.inject("power-capped", 0)
     machine.inject("xid31", 0)
     assert troubles(check(node)) == []
-    machine.inject("nvlink-few-errors", 1)  # which DCGM fails
     machine.inject("dcgm-sees-link-errors", 2)
-    assert troubles(check(node)) == [("dcgm_health", "failure", 2), ("dcgm_health", "warning", 1)]
+    assert troubles(check(node)) == [("dcgm_health", "failure", 2)]
+
+
+def test_what_dcgm_reports_for_ever_on_a_healthy_node_is_no_warning(node):
+    machine = node["node01"]
+    for fault in ("nvlink-few-errors", "driver-old", "imex-stopped"):
+        machine.inject(fault, 1)
+    look_once(node)
+    assert troubles(check(node)) == []
+
+
+def test_a_bit_error_rate_is_a_failure_only_above_the_limit(node):
+    set_dcgm(node["node01"], version="4.5.3")
+    look_once(node)
+    node["node01"].inject("few-bit-errors", 1)
+    node["node01"].inject("bit-errors", 2)
+    assert troubles(check(node)) == [("dcgm_health", "failure", 2)]
 
 
 def test_a_warning_of_dcgms_is_one(node):

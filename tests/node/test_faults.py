@@ -15,6 +15,7 @@ CASES = [
     ("correctable-storm", ("ecc_growth", "warning", 5), "correctable-few"),
     ("remap-pending", ("row_remap", "failure", 5), "repaired-long-ago"),
     ("spare-pending", ("repair", "warning", 5), None),
+    ("unrepairable", ("unrepairable", "failure", 5), "repaired-long-ago"),
     ("sram-threshold", ("sram", "failure", 5), None),
     ("pages-exhausted", ("retired_pages", "failure", 5), "pages-retired"),
     ("page-pending", ("retired_pages", "failure", 5), "pages-retired"),
@@ -37,6 +38,7 @@ CASES = [
     ("nvlink-recovery", ("nvlink_errors", "warning", 5), "nvlink-few-errors"),
     ("fabric-stuck", ("fabric", "failure", 5), None),
     ("fabric-route", ("fabric", "failure", 5), None),
+    ("fabric-no-partition", ("fabric", "failure", 5), "fabric-configured"),
     ("fabric-degraded", ("fabric", "warning", 5), None),
     ("ib-down", ("ib_ports", "failure", PORT), None),
     ("ib-missing", ("ib_ports", "failure", PORT), None),
@@ -78,7 +80,7 @@ def test_the_fault_is_found_and_its_look_alike_is_not(sandbox, fault, found, loo
 def test_a_healthy_node_of_each_model_is_healthy_before_and_after_it_has_learned(sandbox, model, old_driver):
     with sandbox["node01"].changing() as hardware:
         become(hardware, model)
-        hardware.old_driver = old_driver and model not in ("b200", "gb200")  # they came after it
+        hardware.old_driver = old_driver and model not in ("b200", "gb200", "b300", "gb300")  # they came after it
     assert troubles(check(sandbox)) == []
     look_once(sandbox)
     assert troubles(check(sandbox, "--level", "3")) == []

@@ -67,7 +67,7 @@ def test_with_faults_the_file_names_nothing_and_replays_as_check_judged(node):
     machine = node["node01"]
     machine.inject("ib")
     with machine.changing() as hardware:
-        hardware.ports[1].name, hardware.ports[1].width = "rocex0c42a10300d4e5f6", 8
+        hardware.ports[1].name = "rocex0c42a10300d4e5f6"
         first, second = hardware.gpus
     systemctl = write_script(node.dir / "bin/systemctl", "echo failed")
     node.configure(paths={"systemctl": systemctl}, xid={"109": "failure"})
@@ -86,6 +86,7 @@ def test_with_faults_the_file_names_nothing_and_replays_as_check_judged(node):
     )
     for fault in ("double-bit-error", "dcgm-renumbered", "dcgm-sees-replays", "power-brake", "correctable-storm"):
         machine.inject(fault, 1)
+    machine.inject("ib-narrow", 1)
     document, text = selftest(node, SUDO_USER="alice")
 
     secrets = [first.uuid[4:], first.serial, second.uuid[4:], second.serial, (machine.dir / "boot_id").read_text()[:36]]

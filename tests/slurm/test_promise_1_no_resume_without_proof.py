@@ -8,6 +8,10 @@ def leave_out_a_gpu(cluster):
     set_dcgm(cluster["node01"], omits=[cluster["node01"].hardware.gpus[4].uuid])
 
 
+def turn_off_a_test(cluster):
+    cluster.configure(dcgm={"parameters": ["diagnostic.is_allowed=false"], "ignore_errors": [48, 117]})
+
+
 def time_out(cluster):
     cluster.configure(recovery={"diag_timeout": "5s"})
     helpers.hold_diags(cluster["node01"])
@@ -18,7 +22,7 @@ def time_out(cluster):
     [
         ("dcgm-skips", "the memory test has not passed on any GPU"),
         ("dcgm-garbled", "its report is cut short"),
-        ("persistence-off", "the software test has not passed on any GPU (persistence mode is off)"),
+        (turn_off_a_test, "the diagnostic test has not passed on any GPU"),
         (leave_out_a_gpu, "gpu4 no test ran on it"),
         (time_out, "dcgmi diag timed out"),
         (lambda cluster: (cluster["node01"].dir / "bin/dcgmi").unlink(), "dcgmi is missing"),

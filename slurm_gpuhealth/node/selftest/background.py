@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from slurm_gpuhealth.config.settings import Config, Expect, Host, Warnings
+from slurm_gpuhealth.config.settings import Config, Dcgm, Expect, Host, Warnings
 from slurm_gpuhealth.model.baselines import Baselines
 from slurm_gpuhealth.model.findings import Status
 from slurm_gpuhealth.model.gpus import Gpu
@@ -32,6 +32,7 @@ def of(node: Node) -> Json:
         "drain": [name for name in config.warnings.drain if name not in site_checks],
         "xid": {str(code): status.value for code, status in config.xid.items()},
         "sxid": {str(code): status.value for code, status in config.sxid.items()},
+        "ignore_errors": list(config.dcgm.ignore_errors),
         "gpus": [gpu._asdict() for gpu in known_gpus(node)],
         "past": baselines.load(node, counters=True)._asdict(),
         "nvml_missed": node.marks.get(marks.NVML_MISSED) is not None,
@@ -50,6 +51,7 @@ def read(saved: Json) -> Background:
         "",
         expect=Expect(**settings("expect")),
         host=Host(**settings("host")),
+        dcgm=Dcgm(ignore_errors=tuple(saved.get("ignore_errors", ()))),  # release 0.1 saved none
         warnings=Warnings(drain=tuple(saved["drain"])),
         xid=overrides("xid"),
         sxid=overrides("sxid"),

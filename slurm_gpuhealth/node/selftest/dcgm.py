@@ -87,13 +87,14 @@ def diag(trial: Trial, deadline: Deadline) -> Result:
         # nvvs must be able to write to its working directory.
         with node.lock("diag") as lock, tempfile.TemporaryDirectory(prefix="gpuhc-", ignore_cleanup_errors=True) as cwd:
             recorder = Recorder(trial.config.paths, lock, cwd, trial.readings.setdefault("dcgm_diag", []))
-            reports = recorder.diag(1, [gpu.gpu for gpu in trial.gpus], deadline, give_up)
+            reports = recorder.diag(1, [gpu.gpu for gpu in trial.gpus], deadline, give_up, trial.config.dcgm.parameters)
     except LockBusy:
         return skipped("another diag is running on this node", "run it again afterwards")
     if any(report.problem for report in reports) and give_up():
         del trial.readings["dcgm_diag"]
         return skipped("it gave way to a job or a pause", "run it again when the node is idle")
-    for doubt in having(Status.UNKNOWN, (f for report in reports for f in diag_check.judge(report, trial.config.xid))):
+    xids, ignored = trial.config.xid, trial.config.dcgm.ignore_errors
+    for doubt in having(Status.UNKNOWN, (f for report in reports for f in diag_check.judge(report, xids, ignored))):
         fixes = (fix for word, fix in FIXES.items() if word in doubt.summary)
         return failed(doubt.summary, next(fixes, "see what dcgmi diag -r 1 prints"))
     return worked(f"level 1 gave {sum(len(report.results) for report in reports)} results")

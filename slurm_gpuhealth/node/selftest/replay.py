@@ -77,7 +77,7 @@ def _tests(readings: Json, gpus: Sequence[GpuReading], config: Config, failing: 
     if tape := readings.get("dcgm_diag"):
         answering = [gpu.gpu for gpu in gpus if "handle" not in gpu.errors and gpu.gpu.uuid]
         for report in dcgmi_tape.Player(tape).diag(1, answering, _NEVER):
-            yield from diag.judge(report, config.xid)
+            yield from diag.judge(report, config.xid, config.dcgm.ignore_errors)
 
 
 def findings(readings: Json, saved_background: Json, live: NvmlReading | None = None) -> list[Finding]:

@@ -1,0 +1,74 @@
+"""Tell a server's design from a fault, among the errors of DCGM's pcie test.
+
+DCGM holds each model to one PCIe generation and width, whatever server it is in. In these rules `setting` has what
+NVML shows and what the node has learned. It is None for saved output, which is judged by its text alone.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from slurm_gpuhealth.checks import gpu_kinds, links
+from slurm_gpuhealth.checks.registry import Setting
+from slurm_gpuhealth.model.findings import Finding, Remedy, Status
+from slurm_gpuhealth.model.gpus import Gpu
+from slurm_gpuhealth.model.readings import DiagReport, GpuReading
+
+GENERATION, WIDTH = 45, 46
+PEER_COPIES = (86, 87, 113, 114)  # 115 and 116 are over NVLink, which no IOMMU touches
+PEER_COPIES_WORKED = "node peer_copies"  # among what a node has learned
+_PAIR = r"GPU ([0-9]{1,9}) (?:was unsuccessfully written to by|unsuccessfully wrote data to) GPU ([0-9]{1,9})"
+_ADVICE = 'turn off the IOMMU and ACS, or set dcgm.parameters = ["pcie.test_p2p_on=false"]'
+
+
+def _reading(gpu: Gpu | None, setting: Setting) -> GpuReading | None:
+    return next((reading for reading in setting.gpus if gpu and reading.gpu.uuid == gpu.uuid), None)
+
+
+def link(finding: Finding, error_id: int, text: str, setting: Setting | None) -> Finding:
+    """The verdict on a link that is slower or narrower than DCGM asks for."""
+    measured = re.search(r"running at PCI link (?:generation|width) ([0-9]{1,2})", text)
+    if setting is None or not measured:
+        return finding
+    gpu, value = _reading(finding.gpu, setting), int(measured[1])
+    if gpu is None:
+        summary = "DCGM doubts its PCIe link, and NVML could not be read"
+        return finding._replace(status=Status.UNKNOWN, summary=summary, remedy=Remedy.NONE)
+    by_design = finding._replace(status=Status.OK, remedy=Remedy.NONE)
+    if error_id == WIDTH:
+        if narrow := links.width_under_load(gpu, value, setting):
+            return narrow._replace(check=finding.check, evidence=finding.evidence, related=finding.related)
+        return by_design._replace(summary=f"its PCIe link is x{value}, as expected, though DCGM asks for more")
+    # NVML's maximum generation is that of the GPU and its slot together.
+    if gpu.pcie and gpu.pcie.max_generation and value >= gpu.pcie.max_generation:
+        return by_design._replace(summary=f"its slot has PCIe generation {value}, though DCGM asks for more")
+    return finding
+
+
+def _could_be_the_iommu(report: DiagReport, setting: Setting | None) -> bool:
+    if setting is None:
+        return True
+    tested = [_reading(gpu, setting) for _, gpu in report.gpus]
+    only_cards = all(reading and not gpu_kinds.is_on_a_baseboard(reading) for reading in tested)
+    return only_cards and PEER_COPIES_WORKED not in setting.past.learned
+
+
+def peer_copies(findings: Sequence[Finding], report: DiagReport, setting: Setting | None) -> list[Finding]:
+    """One verdict on all the failed peer-to-peer copies of a run. DCGM blames both ends of each.
+
+    An IOMMU or ACS breaks them between all cards, from the node's first day. One bad GPU is in every pair that fails.
+    DCGM 3 names no pairs and two GPUs are only one pair, so there the two causes look the same.
+    """
+    pairs = [{int(a), int(b)} for finding in findings for a, b in re.findall(_PAIR, finding.evidence)]
+    in_all = set.intersection(*pairs) if pairs else set()
+    if len(in_all) == 1:
+        (culprit,) = in_all
+        gpu = dict(report.gpus).get(culprit, Gpu(culprit))
+        return [findings[0]._replace(gpu=gpu, summary="peer-to-peer copies fail, and only with this GPU")]
+    tested = {result.dcgm_id for result in report.results if result.test == "pcie"} - {None}
+    if pairs and not in_all and tested <= set().union(*pairs) and _could_be_the_iommu(report, setting):
+        summary = f"peer-to-peer copies over PCIe fail on all GPUs; {_ADVICE}"
+        return [findings[0]._replace(status=Status.WARNING, summary=summary, gpu=None, remedy=Remedy.NONE)]
+    summary = "peer-to-peer copies fail; check the IOMMU and ACS"
+    return [finding._replace(summary=summary) for finding in {finding.gpu: finding for finding in findings}.values()]
