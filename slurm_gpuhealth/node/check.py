@@ -145,5 +145,5 @@ def _diag(
             run = diag.run_diag(node, lock, level, [gpu.gpu for gpu in readings], diag.time_limit(node, level))
     except LockBusy:
         return [diag.ANOTHER_RUNNING]
-    explained = any(finding.status is not Status.OK for finding in run.findings)
+    explained = any(finding.status in (Status.FAILURE, Status.UNKNOWN) for finding in run.findings)
     return [*busy, *started, *run.findings, *([] if explained else diag.missing_proof(node, level, readings, run))]

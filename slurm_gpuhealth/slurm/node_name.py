@@ -15,12 +15,12 @@ from slurm_gpuhealth.slurm.slurmd import given_name, slurmd_pids
 _TIME = 5
 
 
-def _aliases(config: ConfigFile, guess: str) -> list[str]:
+def _aliases(config: ConfigFile, guess: str) -> list[str] | None:
     paths = config.for_node(guess).paths
     with suppress(SlurmError):
         if slurm_env(paths.slurm_conf):  # without a slurm.conf, scontrol would search DNS for one
             return Slurm(paths, Deadline.after(_TIME)).aliases()
-    return []
+    return None
 
 
 def ask_slurm(config: ConfigFile) -> str | None:
@@ -31,6 +31,8 @@ def ask_slurm(config: ConfigFile) -> str | None:
     slurmds = slurmd_pids()
     # Cloud and dynamic nodes get their names only from slurmd's -N.
     names = [name for name in map(given_name, slurmds) if name] or _aliases(config, guess)
+    if names is None:
+        return None
     if guess in names or (slurmds and not names):
         return guess
     return names[0] if len(set(names)) == 1 else None

@@ -40,6 +40,7 @@ def _test_memory(cuda: Cuda) -> int:
     cuda("cuMemAlloc_v2", byref(start), c_size_t(size))
     chunks = [(start.value + offset, min(_CHUNK, size - offset)) for offset in range(0, size, _CHUNK)]
     buffer, wrong = ctypes.create_string_buffer(min(_CHUNK, size)), 0
+    memcmp = ctypes.CDLL(None).memcmp
     for flip in (0, 0xFFFFFFFF):
         values = [((0x55AA55AA + 0x9E3779B1 * number) & 0xFFFFFFFF) ^ flip for number in range(len(chunks))]
         for (address, length), value in zip(chunks, values, strict=True):
@@ -47,7 +48,9 @@ def _test_memory(cuda: Cuda) -> int:
         cuda("cuCtxSynchronize")
         for (address, length), value in zip(chunks, values, strict=True):
             cuda("cuMemcpyDtoH_v2", buffer, c_uint64(address), c_size_t(length))
-            wrong += ctypes.string_at(buffer, length) != bytes(c_uint(value)) * (length // 4)
+            # If the first word is right and each equals the next, all are. Copying the chunk would take far longer.
+            uneven = memcmp(buffer, byref(buffer, 4), c_size_t(length - 4))
+            wrong += bool(uneven) or c_uint.from_buffer(buffer).value != value
     return wrong
 
 

@@ -113,7 +113,8 @@ class _Player:
         key = _key(function, args)
         answers, turn = self._tape.get(key, []), self._asked[key]
         self._asked[key] += 1
-        if turn >= len(answers) and not self._whole:
+        # A recording that was cut off ends after its last call, and not at a call that its release did not make yet.
+        if turn >= len(answers) and not self._whole and self._tape.keys() <= self._asked.keys():
             raise _Ended
         answer = answers[min(turn, len(answers) - 1)] if answers else {"error": _NOT_SUPPORTED}
         if isinstance(answer, dict) and "error" in answer:

@@ -31,6 +31,12 @@ def test_a_setting_is_a_warning(sandbox, version):
     assert check(sandbox, "--level", "1")["status"] == "warning"
 
 
+def test_a_harmless_warning_does_not_hide_that_a_required_test_was_skipped(sandbox):
+    sandbox["node01"].inject("persistence-off", 1)
+    sandbox["node01"].inject("dcgm-skips")
+    assert ("proof", "unknown", None) in helpers.troubles(check(sandbox, "--level", "2"))
+
+
 def test_without_the_engine_ids_are_nvmls_and_the_callers_cuda_variables_are_dropped(sandbox):
     for fault in ("dcgm-renumbered", "dcgm-engine-down", "bad-memory"):
         sandbox["node01"].inject(fault, 1)
@@ -77,6 +83,8 @@ def test_check_puts_no_load_on_a_gpu_that_a_job_holds(sandbox):
 
 
 def test_the_epilog_tests_unless_the_job_succeeded_on_gpus_that_passed_lately(sandbox):
+    sandbox.configure(epilog={"diag_budget": "30s"})  # a busy machine can make the stand-in slow
+
     def epilog(gpus, exit_code):
         before = len(levels(sandbox))
         job_hook(sandbox, "epilog", gpus, SLURM_JOB_EXIT_CODE=exit_code)

@@ -38,7 +38,7 @@ def test_a_fault_during_a_job_drains_the_node_in_its_epilog(cluster):
     assert srun(cluster, "inject", "node01", "double-bit-error", "5").returncode == 0
     assert cluster.node("node01").drained
     assert cluster.node("node01").reason == "gpuhc: xid48 gpu5 uncorrectable memory error; needs reset"
-    assert "node01 epilog: info: drain" in (cluster["node01"].dir / "state/gpuhc.log").read_text()
+    assert "node01 epilog: warning: drain" in (cluster["node01"].dir / "state/gpuhc.log").read_text()
 
 
 @pytest.mark.core

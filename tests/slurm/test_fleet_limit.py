@@ -47,7 +47,7 @@ def test_a_wrong_expectation_on_32_nodes_drains_three_and_they_come_back_once_it
 
 def test_a_node_at_the_end_of_its_ladder_keeps_its_place_and_a_held_one_gives_it_up(make_cluster):
     cluster = make_cluster(nodes=2)
-    cluster.configure(expect={"nvlinks": 19}, recovery={"auto": True}, fleet={"max_drains": 1})
+    cluster.configure(expect={"nvlinks": 19}, recovery={"auto": True, "link_wait": "0s"}, fleet={"max_drains": 1})
     for name in cluster.names:
         helpers.tend_until_quiet(cluster, name)
     assert drained(cluster) == {"node01"} and steps(cluster["node01"]) == ["reset"]

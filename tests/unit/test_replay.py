@@ -5,12 +5,14 @@ tests/fixtures.
 """
 
 import json
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
 
 from slurm_gpuhealth.errors import UsageError
 from slurm_gpuhealth.node.selftest import saved
+from slurm_gpuhealth.sources import nvml_tape
 from tests.gpu import probe, replay
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -40,6 +42,14 @@ def test_a_call_or_a_field_that_an_old_file_lacks_is_not_supported(healthy):
     calls = healthy["readings"]["nvml"]["calls"]
     del calls["nvmlDeviceGetPersistenceMode(#0)"], calls["nvmlDeviceGetFieldValues(#0)"][0][0]
     assert saved.replays_alike(healthy)
+
+
+def test_an_old_file_that_a_hang_cut_off_keeps_the_gpus_before_it(healthy):
+    calls = healthy["readings"]["nvml"]["calls"]
+    del calls["nvmlDeviceGetPersistenceMode(#0)"]
+    before_the_hang = dict(takewhile(lambda call: "#1" not in call[0], calls.items()))
+    said = nvml_tape.play(before_the_hang, whole=False)
+    assert [message["reading"]["gpu"]["number"] for message in said if "reading" in message] == [0]
 
 
 def test_another_format_is_refused(healthy):

@@ -24,7 +24,7 @@ from slurm_gpuhealth.slurm.node_name import ask_slurm
 
 _TICK = 2
 _STORE_RETRY = 30
-_NAME_RETRY = 5
+_NAME_RETRY = 10
 
 
 def _stamp(file: str | None) -> tuple[int, int] | None:
