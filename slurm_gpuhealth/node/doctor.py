@@ -86,11 +86,12 @@ def _slurm(config: Config, directory: str) -> Iterator[Finding]:
 
 def _reset(node: Node) -> Iterator[Finding]:
     try:
-        lasting = gpu_reset.lasting_holders(node)
+        holders = gpu_reset.present_holders(node)
     except ProgramError as error:
         yield advice("reset", str(error), "see systemctl status", Status.UNKNOWN)
         return
-    for holder in lasting:
+    released = [str(holder) for holder, is_stopped in holders.items() if is_stopped]
+    for holder in (holder for holder, is_stopped in holders.items() if not is_stopped):
         if holder.is_slurm:
             fix = "run slurmd under systemd, or stop and start it in recovery.before_repair and recovery.after_repair"
         else:
@@ -99,6 +100,11 @@ def _reset(node: Node) -> Iterator[Finding]:
     if (module := drm_module(node.config.paths.sysfs)) and module.users:
         fix = "add what uses it, such as a display manager, to recovery.stop_services, or do not load it"
         yield advice("reset", f"the {DRM} module is in use, so a reset would fail", fix)
+    elif module:
+        released.append(f"the {DRM} module")
+    if released:
+        summary = f"the GPUs are held by {', '.join(released)}"
+        yield advice("reset", summary, "none: gpuhc stops that for a reset, and starts it again", Status.OK)
 
 
 def _tools(config: Config) -> Iterator[Finding]:

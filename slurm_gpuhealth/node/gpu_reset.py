@@ -29,15 +29,15 @@ def slurmd_units(node: Node) -> list[str]:
     return services.affected(node, [unit for unit in units if unit and services.is_slurmd(unit)] or ["slurmd"])
 
 
-def lasting_holders(node: Node) -> list[Holder]:
-    """For `doctor`: the processes that hold the GPUs now, and that a reset would neither stop nor wait for."""
+def present_holders(node: Node) -> dict[Holder, bool]:
+    """For `doctor`: the processes that would still hold the GPUs on an empty node, and whether a reset stops each."""
     found = [holder for holder in holders.gpu_holders(node.config.paths.dev) if not _ends_by_itself(holder)]
     if not found:
-        return []
+        return {}
     slurmd = slurmd_units(node)
     units = [*services.affected(node, node.config.recovery.stop_services), *slurmd]
     pids = services.main_pids(node, units)
-    return [h for h in found if not (h.unit in units or h.pid in pids or (h.is_slurm and slurmd))]
+    return {h: h.unit in units or h.pid in pids or (h.is_slurm and bool(slurmd)) for h in found}
 
 
 def _ends_by_itself(holder: Holder) -> bool:

@@ -10,6 +10,7 @@ from slurm_gpuhealth.errors import ProgramError
 from slurm_gpuhealth.model.deadline import Deadline
 from slurm_gpuhealth.model.incidents import Event
 from slurm_gpuhealth.model.readings import GpuReading, GpuSettings
+from slurm_gpuhealth.node import nvml_timing
 from slurm_gpuhealth.node.context import Node
 from slurm_gpuhealth.sources.nvml import NvmlProbe
 from slurm_gpuhealth.sources.probe import driver_env
@@ -22,7 +23,9 @@ _FLAGS = (("persistence mode", "-pm"), ("power limit", "-pl"), ("compute mode", 
 Change = tuple[str, str, float]  # the setting's name, nvidia-smi's flag for it, and the value that it should have
 
 
-def read(node: Node, deadline: Deadline) -> Sequence[GpuReading]:
+def read(node: Node, seconds: float) -> Sequence[GpuReading]:
+    """A slow driver gets more time than that."""
+    deadline = Deadline.after(seconds + 2 * nvml_timing.usual(node))
     return NvmlProbe(node.config.paths.nvidia_lib, node.path("probe.lock"), deadline, "deep").result().gpus
 
 

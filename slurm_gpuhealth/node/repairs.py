@@ -13,7 +13,7 @@ from slurm_gpuhealth.model.incidents import Event, Incident
 from slurm_gpuhealth.model.nodes import NodeState
 from slurm_gpuhealth.model.readings import GpuReading
 from slurm_gpuhealth.model.runs import Outcome, Result, Step
-from slurm_gpuhealth.node import gpu_settings, hands_off, nvml_timing, passive, persist, restore, surroundings
+from slurm_gpuhealth.node import gpu_settings, hands_off, passive, persist, restore, surroundings
 from slurm_gpuhealth.node.gpu_reset import Reset
 from slurm_gpuhealth.node.progress import Over, Progress
 from slurm_gpuhealth.node.recovery import allowed_repairs
@@ -21,9 +21,9 @@ from slurm_gpuhealth.node.testing import begin_testing, wait_for_diag_lock
 from slurm_gpuhealth.policy import incidents, ladder, outcomes, reasons
 from slurm_gpuhealth.sources.surroundings import run_trusted
 
-_SETTINGS_TIME = 60
 _PROBE_WAIT = 20
-_HUNG_AFTER = 5  # the settings of the last health check are then used
+# For reading the GPUs' settings. Before a repair, those of the last health check will do if the driver hangs.
+_READ_BEFORE, _READ_AFTER = 5, 20
 _STEPS = {
     Remedy.RESET: (Step.RESET, "resetting the GPUs"),
     Remedy.REBOOT: (Step.REBOOT, "rebooting"),
@@ -84,8 +84,7 @@ def prepare(progress: Progress) -> None:
 
 def _begin(progress: Progress, repair: Remedy) -> None:
     node = progress.node
-    soon = Deadline.after(_HUNG_AFTER + 2 * nvml_timing.usual(node))
-    gpu_settings.note_before_repair(node, gpu_settings.read(node, soon))
+    gpu_settings.note_before_repair(node, gpu_settings.read(node, _READ_BEFORE))
     if problem := _site_command(progress, "before_repair", repair):
         raise Over(outcomes.unproven(problem))
     layout = tuple((gpu.pci or "", len(gpu.mig_uuids)) for gpu in node.store.inventory() if gpu.mig_uuids)
@@ -111,8 +110,8 @@ def _put_back(progress: Progress, repair: Remedy, problem: str | None) -> None:
     node = progress.node
     progress.store(undo=None)
     if not problem and gpu_settings.are_owed(node):  # whatever is left is tried again before the tests
-        deadline = Deadline.after(_SETTINGS_TIME + nvml_timing.usual(node))
-        gpu_settings.put_back(node, gpu_settings.read(node, deadline), Deadline.after(_SETTINGS_TIME))
+        gpus = gpu_settings.read(node, _READ_AFTER)
+        gpu_settings.put_back(node, gpus, Deadline.after(restore.TIME))
     _after_repair(progress, repair)
 
 

@@ -6,6 +6,7 @@ Run as a module, it is the guard that does so if the worker dies. Without slurmd
 from __future__ import annotations
 
 import sys
+import time
 from contextlib import suppress
 
 from slurm_gpuhealth.errors import LockBusy
@@ -19,6 +20,7 @@ from slurm_gpuhealth.node.detached import run_detached
 LOCK = "reset"  # the worker and its nvidia-smi hold it while something is stopped
 TIME = 900
 _REPORTED = "unstarted_services"
+_PAUSES = (2, 5, 10, 30, 60, 60, 120, 300, 600, 1800)
 
 
 def start_again(node: Node, deadline: Deadline, *, with_slurmd: bool = True) -> str | None:
@@ -40,13 +42,24 @@ def start_guard(node: Node) -> None:
     node.detach("node.restore", Lock(None))
 
 
-def _guard(node: Node, unused: Lock, args: list[str]) -> int:
-    scope.leave_slurmd(node, "restore")
+def _start_after_the_reset(node: Node) -> None:
     lock = Lock(None)
     with suppress(LockBusy):  # an nvidia-smi that is stuck in the driver never lets go
         lock = node.lock(LOCK, Deadline.after(node.config.recovery.reboot_timeout + 2 * TIME))
     with lock:
-        return 3 if start_again(node, Deadline.after(TIME)) else 0
+        start_again(node, Deadline.after(TIME))
+
+
+def _guard(node: Node, unused: Lock, args: list[str]) -> int:
+    scope.leave_slurmd(node, "restore")
+    _start_after_the_reset(node)
+    # The health check keeps trying the other units, but nothing else would try slurmd again.
+    for pause in _PAUSES:
+        if not any(map(services.is_slurmd, services.stopped(node))):
+            break
+        time.sleep(pause)
+        _start_after_the_reset(node)
+    return 0
 
 
 if __name__ == "__main__":

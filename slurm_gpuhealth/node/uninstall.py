@@ -104,7 +104,7 @@ def _tidy(node: Node, removal: Removal) -> None:
     if problem := restore.start_again(node, Deadline.after(_PATIENCE)):
         removal.problems.append(f"{problem}; start that by hand")
     if gpu_settings.are_owed(node):
-        gpus = gpu_settings.read(node, Deadline.after(30))
+        gpus = gpu_settings.read(node, 30)
         if problem := gpu_settings.put_back(node, gpus, Deadline.after(_PATIENCE)):
             removal.problems.append(f"{problem}; set that by hand")
     node.save(Event("uninstall", "the hooks check nothing from now on"))

@@ -52,9 +52,9 @@ def load_drm(cluster, users=0):
     return module
 
 
-def doctor(cluster):
+def doctor(cluster, status="warning"):
     found = report(cluster.gpuhc("doctor", "--json", on="node01"))["findings"]
-    return [f"{finding['summary']}: {finding['fix']}" for finding in found if finding["check"] == "reset"]
+    return [f"{f['summary']}: {f['fix']}" for f in found if (f["check"], f["status"]) == ("reset", status)]
 
 
 def settings(machine):
@@ -82,7 +82,7 @@ def test_a_slurmd_that_holds_the_gpus_is_stopped_and_starts_after_the_sites_comm
     run_with_slurmd(cluster, holds_gpus=True)
     # It may make the MIG instances that slurmd looks for when it starts.
     cluster.configure(recovery={"after_repair": ["sh", "-c", f"echo after >>{cluster['node01'].dir}/calls.log"]})
-    assert doctor(cluster) == []
+    assert doctor(cluster) == [] and doctor(cluster, "ok")[0].startswith("the GPUs are held by slurmd (pid ")
     break_node(cluster)
     assert result(cluster) == "resumed"
     assert calls(cluster) == ["stop slurmd", RESET, "after", "start slurmd"]
@@ -126,6 +126,18 @@ def test_slurmd_comes_back_when_the_worker_is_killed_in_mid_reset(cluster):
     cluster.wait(lambda: all_active(cluster, "slurmd", "nvidia-persistenced"), "the services to be started")
     tend(cluster, lambda: not cluster.node("node01").drained, "the node to return")
     assert steps(cluster["node01"]) == ["reset", "-r 3"]
+
+
+def test_a_slurmd_that_fails_to_start_is_tried_again_though_no_health_check_runs(cluster):
+    slurmd = slurmd_unit(cluster, holds_gpus=True)
+    run_units(cluster, {"slurmd": slurmd})
+    define(cluster["node01"], "slurmd", slurmd._replace(broken=True))
+    cluster.configure(recovery={"auto": True})
+    break_node(cluster)
+    cluster.wait(lambda: events(cluster, "result"), "the result")
+    assert "slurmd did not start again" in cluster.node("node01").reason
+    define(cluster["node01"], "slurmd", slurmd)
+    cluster.wait(lambda: all_active(cluster, "slurmd"), "slurmd", 120)
 
 
 def test_a_service_that_does_not_start_again_keeps_the_node_out(cluster):
