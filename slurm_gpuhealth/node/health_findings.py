@@ -20,6 +20,12 @@ def _is_judged_from_nvml(finding: Finding, present: Sequence[GpuReading]) -> boo
     return finding.code == dcgm_health.LINK_DOWN or (finding.code == dcgm_health.NOT_JOINED and fabric is not None)
 
 
+def _places(finding: Finding, unlisted: Sequence[Gpu]) -> set[str]:
+    """Where it may have been counted as an XID. DCGM gives no UUID for a lost GPU, which is one that it omits."""
+    as_xid = finding._replace(code=dcgm_health.ALSO_FOR_XID.get(finding.code, finding.code))
+    return {as_xid._replace(gpu=gpu).place for gpu in (finding.gpu, *(unlisted if finding.gpu == Gpu() else ()))}
+
+
 def health_findings(
     report: HealthReport, present: Sequence[GpuReading], config: Config, old: set[str]
 ) -> list[Finding]:
@@ -29,9 +35,5 @@ def health_findings(
     gpus |= {dcgm_id: by_uuid.get(uuid, Gpu(uuid=uuid)) for dcgm_id, uuid in report.uuids}
     findings = promoted(dcgm_health.judge(report, gpus, config.xid, config.dcgm.ignore_errors), config.warnings.drain)
     # DCGM remembers an XID until its engine restarts, long after the repair, so each counts once.
-    as_xids = [f._replace(code=dcgm_health.ALSO_FOR_XID.get(f.code, f.code)).place for f in findings]
-    return [
-        f
-        for f, place in zip(findings, as_xids, strict=True)
-        if place not in old and not _is_judged_from_nvml(f, present)
-    ]
+    unlisted = [gpu.gpu for gpu in present if gpu.gpu not in gpus.values()]
+    return [f for f in findings if old.isdisjoint(_places(f, unlisted)) and not _is_judged_from_nvml(f, present)]

@@ -159,6 +159,12 @@ def test_the_sites_own_repair_is_the_last_rung_with_its_commands_around_each(nod
     assert reason(node).startswith("gpuhc: held: no repair is left") and "tried site-repair" in reason(node)
 
 
+def test_a_lost_gpu_that_dcgmi_can_no_longer_name_is_not_a_second_fault(node):
+    node.configure(paths={"dcgm_bindings": "/nonexistent"})
+    heal(node, "off-the-bus")
+    assert events(node, "result") == ["resumed"] and not any("gpu?" in fault for fault in events(node, "fault"))
+
+
 def test_a_mig_node_drains_and_returns_only_with_its_layout(node):
     node["node01"].inject("mig", 0)
     node.configure(recovery={"after_repair": ["true"], "retry_after": "0s", "max_retries": 30})
