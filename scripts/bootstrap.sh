@@ -47,6 +47,16 @@ disable_service() {
         "/etc/runit/runsvdir/default/$1"
 }
 
+install_missing() {
+    [ $# != 0 ] || return 0
+    if ! has apt-get; then
+        echo "This is not Debian or Ubuntu. Install these, then run this again: $*" >&2
+        exit 1
+    fi
+    echo "Installing with apt: $*"
+    install_without_services "$@"
+}
+
 # $1: "for-tests" for what only the tests need too, or nothing.
 install_system_packages() {
     local missing=()
@@ -67,13 +77,18 @@ install_system_packages() {
         has ssh || missing+=(openssh-client)
     fi
     "$python" -c 'import ensurepip' 2>/dev/null || missing+=(python3 python3-venv)
-    [ ${#missing[@]} = 0 ] && return
-    if ! has apt-get; then
-        echo "This is not Debian or Ubuntu. Install these, then run this again: ${missing[*]}" >&2
-        exit 1
-    fi
-    echo "Installing with apt: ${missing[*]}"
-    install_without_services "${missing[@]}"
+    install_missing "${missing[@]}"
+}
+
+install_vm_packages() {
+    local missing=()
+    has qemu-system-x86_64 || missing+=(qemu-system-x86)
+    has mmdebstrap || missing+=(mmdebstrap debian-archive-keyring)
+    has mkfs.ext4 || missing+=(e2fsprogs)
+    has unshare || missing+=(util-linux)
+    has mount || missing+=(mount)
+    "$python" -c 'import ensurepip' 2>/dev/null || missing+=(python3 python3-venv)
+    install_missing "${missing[@]}"
 }
 
 # $1: the extras to install, such as "[dev]", or nothing.
@@ -101,5 +116,6 @@ run_pytest() {
     "$venv/bin/python" -m compileall -q slurm_gpuhealth
     as_root env CI="${CI:-}" PYTHONDONTWRITEBYTECODE=1 GPUHC_TEST_SLURM="${GPUHC_TEST_SLURM:-}" \
         GPUHC_TEST_PYSLURM="${GPUHC_TEST_PYSLURM:-}" GPUHC_TEST_CLIENT="${GPUHC_TEST_CLIENT:-}" \
+        GPUHC_TEST_VM="${GPUHC_TEST_VM:-}" \
         "$venv/bin/python" -m pytest -p no:cacheprovider -n 6 --maxschedchunk 1 "$@"
 }

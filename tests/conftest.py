@@ -21,6 +21,8 @@ settings.load_profile("seeded")
 
 # They install and remove system packages, so they run only in the chroot of scripts/test-slurm.
 collect_ignore = [] if os.environ.get("GPUHC_CHROOT") == "inside" else ["packages"]
+# They need the disks that scripts/test-vm builds.
+collect_ignore += [] if os.environ.get("GPUHC_TEST_VM") else ["vm"]
 
 
 def pytest_itemcollected(item):

@@ -3,6 +3,7 @@
 A test's own process may start only what is listed here. Everything else runs inside a sandbox, which has
 no network but loopback and in which the machine's Slurm configuration, nvidia-smi and reboot are masked.
 Building and installing need the package index, so those few commands may run outside. What they install may not.
+QEMU may run too, if its guest has no network card.
 """
 
 import os
@@ -44,12 +45,17 @@ def _builds_or_installs(argv):
     return argv[0] == PACKAGE
 
 
+def _is_isolated_guest(argv):
+    options = [word for word in argv if word in ("-nic", "-net", "-netdev")]
+    return argv[:3] == ["qemu-system-x86_64", "-nic", "none"] and options == ["-nic"]
+
+
 def vet(argv):
     argv = [os.fsdecode(word) for word in ([argv] if isinstance(argv, str | bytes) else argv)]
     program = os.path.basename(argv[0].split()[0])
     is_stand_in = os.path.isabs(argv[0]) and _is_temporary(argv[0]) and program not in (*SHELLS, "gpuhc")
     is_harmless = program in SHELLS and not any(word in arg for arg in argv[1:] for word in FORBIDDEN)
-    if not (program in ALLOWED or is_harmless or is_stand_in or _builds_or_installs(argv)):
+    if not (program in ALLOWED or is_harmless or is_stand_in or _builds_or_installs(argv) or _is_isolated_guest(argv)):
         raise Escape(f"a test tried to run {argv} outside a sandbox")
 
 

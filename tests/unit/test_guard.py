@@ -24,6 +24,8 @@ from tests.guard import Escape, vet
         [sys.executable, "-m", "pip", "--python", "/usr", "install", "slurm_gpuhealth-1-py3-none-any.whl"],
         ["git", "-c", "alias.x=!reboot", "x"],
         ["dpkg", "--install", "slurm-gpuhealth_1_all.deb"],
+        ["qemu-system-x86_64", "-m", "2048"],
+        ["qemu-system-x86_64", "-nic", "none", "-netdev", "user,id=card"],
     ],
 )
 def test_what_could_reach_the_machine_is_refused(argv):
