@@ -21,7 +21,6 @@ FIXES = {
     "unsupported Cuda": "install a DCGM that is as new as the driver",
     "Invalid Parameter String": "correct dcgm.parameters",
 }
-_MAX_ERRORS = 32  # that DCGM 4 reports for one run
 
 
 def _id_of(error: DiagError) -> int | None:
@@ -132,6 +131,6 @@ def passed(
     errors = [error for error in report.errors if error.test == test]
     if errors and not obstacles(report, test, ignored, setting):
         # DCGM says Fail for a harmless error too, and often for all GPUs. A full list may hide a further error.
-        complete = report.errors.index(errors[-1]) + 1 < _MAX_ERRORS
+        complete = report.errors.index(errors[-1]) + 1 < diag_pcie.MAX_ERRORS
         return complete and bool(statuses) and statuses <= {"pass", "fail"}
     return statuses == {"pass"} and not any(error.dcgm_id in (dcgm_id, None) for error in errors)

@@ -7,6 +7,7 @@ NVML shows and what the node has learned. It is None for saved output, which is 
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 from slurm_gpuhealth.checks import gpu_kinds, links
@@ -18,7 +19,8 @@ from slurm_gpuhealth.model.readings import DiagReport, GpuReading
 GENERATION, WIDTH = 45, 46
 PEER_COPIES = (86, 87, 113, 114)  # 115 and 116 are over NVLink, which no IOMMU touches
 PEER_COPIES_WORKED = "node peer_copies"  # among what a node has learned
-_PAIR = r"GPU ([0-9]{1,9}) (?:was unsuccessfully written to by|unsuccessfully wrote data to) GPU ([0-9]{1,9})"
+_PAIR = r"GPU ([0-9]{1,9}) (was unsuccessfully written to by|unsuccessfully wrote data to) GPU ([0-9]{1,9})"
+MAX_ERRORS = 32  # that DCGM 4 reports for one run
 _ADVICE = 'turn off the IOMMU and ACS, or set dcgm.parameters = ["pcie.test_p2p_on=false"]'
 
 
@@ -46,6 +48,25 @@ def link(finding: Finding, error_id: int, text: str, setting: Setting | None) ->
     return finding
 
 
+def _failed_copies(report: DiagReport) -> set[tuple[int, int]]:
+    """Each is the GPU that was written to, and the GPU that wrote."""
+    found = (pair for error in report.errors for pair in re.findall(_PAIR, error.text))
+    return {(int(a), int(b)) if verb.startswith("was") else (int(b), int(a)) for a, verb, b in found}
+
+
+def some_copies_worked(report: DiagReport) -> bool:
+    """Whether a run with failed copies shows that others worked.
+
+    DCGM lets every GPU write to one target after the other. A full list of errors ends in the middle of a target.
+    """
+    failed = _failed_copies(report)
+    tested = {result.dcgm_id for result in report.results if result.test == "pcie"} - {None}
+    writers = Counter(target for target, _ in failed)
+    if len(report.errors) < MAX_ERRORS:
+        return 0 < len(failed) < len(tested) * (len(tested) - 1)
+    return sum(count < len(tested) - 1 for count in writers.values()) > 1
+
+
 def _could_be_the_iommu(report: DiagReport, setting: Setting | None) -> bool:
     if setting is None:
         return True
@@ -60,14 +81,13 @@ def peer_copies(findings: Sequence[Finding], report: DiagReport, setting: Settin
     An IOMMU or ACS breaks them between all cards, from the node's first day. One bad GPU is in every pair that fails.
     DCGM 3 names no pairs and two GPUs are only one pair, so there the two causes look the same.
     """
-    pairs = [{int(a), int(b)} for finding in findings for a, b in re.findall(_PAIR, finding.evidence)]
+    pairs = [set(pair) for pair in _failed_copies(report)]
     in_all = set.intersection(*pairs) if pairs else set()
     if len(in_all) == 1:
         (culprit,) = in_all
         gpu = dict(report.gpus).get(culprit, Gpu(culprit))
         return [findings[0]._replace(gpu=gpu, summary="peer-to-peer copies fail, and only with this GPU")]
-    tested = {result.dcgm_id for result in report.results if result.test == "pcie"} - {None}
-    if pairs and not in_all and tested <= set().union(*pairs) and _could_be_the_iommu(report, setting):
+    if pairs and not in_all and not some_copies_worked(report) and _could_be_the_iommu(report, setting):
         summary = f"peer-to-peer copies over PCIe fail on all GPUs; {_ADVICE}"
         return [findings[0]._replace(status=Status.WARNING, summary=summary, gpu=None, remedy=Remedy.NONE)]
     summary = "peer-to-peer copies fail; check the IOMMU and ACS"

@@ -73,6 +73,7 @@ class GpuSettings(NamedTuple):
     persistence: int | None
     power_limit: float | None  # watts; unlike the enforced limit, it leaves out a cap that the BMC sets
     compute_mode: int | None
+    default_power_limit: float | None = None
 
 
 class GpuReading(NamedTuple):

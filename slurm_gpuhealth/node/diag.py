@@ -45,8 +45,10 @@ def _read_the_server(node: Node) -> Setting:
 
 
 def _peer_copies_work(node: Node, run: Diag) -> bool:
-    """Whether DCGM has copied between all the node's GPUs without an error."""
+    """Whether DCGM has copied between GPUs here, so that the IOMMU cannot explain a later failure."""
     settings, report = node.config.dcgm, run.reports[0]
+    if diag_pcie.some_copies_worked(report):
+        return True
     if len(report.gpus) < max(2, len(node.store.inventory())) or any("p2p" in p for p in settings.parameters):
         return False
     return all(diag.passed(report, "pcie", dcgm_id, settings.ignore_errors, run.setting) for dcgm_id, _ in report.gpus)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from slurm_gpuhealth import files, process
 from slurm_gpuhealth.checks import diag, slurm_conf
+from slurm_gpuhealth.checks.catalog import table
 from slurm_gpuhealth.checks.slurm_conf import advice
 from slurm_gpuhealth.config.settings import DEFAULT_DIR, Config
 from slurm_gpuhealth.errors import ProgramError, SlurmError, UsageError
@@ -127,6 +128,13 @@ def _tools(config: Config) -> Iterator[Finding]:
         yield from _reset(Node(config, "doctor", read_only=True))
 
 
+def _ignored_errors(config: Config) -> Iterator[Finding]:
+    for error_id in config.dcgm.ignore_errors:
+        if (row := table("dcgm").get(error_id)) and row[0] == "fault":
+            summary = f"{error_id} means bad hardware ({row[2]}), so a GPU that has it can pass"
+            yield advice("dcgm.ignore_errors", summary, "remove it, unless you know that DCGM is wrong here")
+
+
 def _watcher(config: Config) -> Iterator[Finding]:
     watchers = [found.node for found in processes.detached(config.file) if found.module == "watch"]
     if watchers and config.node not in watchers:
@@ -137,5 +145,5 @@ def _watcher(config: Config) -> Iterator[Finding]:
 def examine(config: Config) -> list[Finding]:
     directory = os.path.dirname(config.file) if config.file else DEFAULT_DIR
     found = [*_hooks(config, directory), *_permissions(config, directory), *_slurm(config, directory), *_tools(config)]
-    found += _watcher(config)
+    found += [*_watcher(config), *_ignored_errors(config)]
     return list({(finding.summary, finding.evidence): finding for finding in found}.values())

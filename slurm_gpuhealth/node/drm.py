@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 from slurm_gpuhealth import process
 from slurm_gpuhealth.errors import ProgramError
 from slurm_gpuhealth.model.deadline import Deadline
+from slurm_gpuhealth.node import undo_notes
 from slurm_gpuhealth.node.context import Node
 from slurm_gpuhealth.sources.holders import DRM, drm_module
 
-UNLOADED = "unloaded_drm"  # the memo: the boot in which it was unloaded, and its parameters
+_UNLOADED = "unloaded_drm"  # the boot in which it was unloaded, and its parameters
 _TIME = 60
 
 
@@ -19,19 +21,19 @@ def can_unload(node: Node) -> bool:
     return module is not None and module.users == 0
 
 
-def unload(node: Node) -> None:
+def unload(node: Node, lock_fds: Sequence[int]) -> None:
     paths = node.config.paths
     if (module := drm_module(paths.sysfs)) and module.users == 0:
-        node.save(memos={UNLOADED: (node.boot_id, module.parameters)})
+        undo_notes.write(node, _UNLOADED, (node.boot_id, module.parameters))
         with suppress(ProgramError):  # the reset then fails, and names the module
             # `modprobe -r` would also unload the driver beneath it.
-            process.run([process.find_program("rmmod", paths.rmmod), DRM], Deadline.after(_TIME))
+            process.run([process.find_program("rmmod", paths.rmmod), DRM], Deadline.after(_TIME), keep_fds=lock_fds)
 
 
 def load_again(node: Node, deadline: Deadline) -> list[str]:
     """Return its name if it is still missing."""
     paths = node.config.paths
-    if not (unloaded := node.store.memo(UNLOADED)):
+    if not (unloaded := undo_notes.read(node, _UNLOADED)):
         return []
     boot_id, parameters = unloaded
     if boot_id == node.boot_id and not drm_module(paths.sysfs):
@@ -39,5 +41,9 @@ def load_again(node: Node, deadline: Deadline) -> list[str]:
             process.run([process.find_program("modprobe", paths.modprobe), DRM, *parameters], deadline.within(_TIME))
         if not drm_module(paths.sysfs):
             return [DRM]
-    node.save(memos={UNLOADED: None})
+    forget(node)
     return []
+
+
+def forget(node: Node) -> None:
+    undo_notes.write(node, _UNLOADED, None)

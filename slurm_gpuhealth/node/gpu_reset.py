@@ -69,7 +69,7 @@ class Reset:
     def _stop(self, units: Sequence[str]) -> None:
         if units:
             self._guard()
-            services.stop(self._node, units)
+            services.stop(self._node, units, self._lock.fds)
 
     def _wait_for_holders(self, *, but_slurm: bool) -> list[Holder]:
         deadline = Deadline.after(_LET_GO_TIME)
@@ -84,7 +84,7 @@ class Reset:
         self._stop(services.affected(node, node.config.recovery.stop_services))
         if drm.can_unload(node):
             self._guard()
-            drm.unload(node)
+            drm.unload(node, self._lock.fds)
         found = self._wait_for_holders(but_slurm=True)
         # slurmd goes last, and only if that can help. Over a GPU that stays hung it may not start again.
         if found and all(holder.is_slurm for holder in found) and not holders.drm_module(node.config.paths.sysfs):

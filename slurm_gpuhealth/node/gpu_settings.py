@@ -2,91 +2,115 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from slurm_gpuhealth import process
 from slurm_gpuhealth.errors import ProgramError
 from slurm_gpuhealth.model.deadline import Deadline
+from slurm_gpuhealth.model.gpus import Gpu
 from slurm_gpuhealth.model.incidents import Event
 from slurm_gpuhealth.model.readings import GpuReading, GpuSettings
-from slurm_gpuhealth.node import nvml_timing
+from slurm_gpuhealth.node import nvml_timing, undo_notes
 from slurm_gpuhealth.node.context import Node
 from slurm_gpuhealth.sources.nvml import NvmlProbe
 from slurm_gpuhealth.sources.probe import driver_env
 
-# Both memos are by UUID. A hung or lost GPU does not answer before its repair, so the last reading is kept too.
+Saved = Mapping[str, Mapping[str, float]]  # by UUID, and then by the field of GpuSettings
+
+# A hung or lost GPU does not answer before its repair, so the last reading is kept too.
 _LAST_SEEN, _OWED = "gpu_settings", "gpu_settings_owed"
-# In the order of GpuSettings. Persistence mode comes first, since without it the driver forgets the others.
-_FLAGS = (("persistence mode", "-pm"), ("power limit", "-pl"), ("compute mode", "-c"))
+# What each is called, and nvidia-smi's flag. Without persistence mode the driver forgets the others, so it comes first.
+_SETTINGS = {
+    "persistence": ("persistence mode", "-pm"),
+    "power_limit": ("power limit", "-pl"),
+    "compute_mode": ("compute mode", "-c"),
+}
+_READ_TIME, _SET_TIME = 20, 60
 
-Change = tuple[str, str, float]  # the setting's name, nvidia-smi's flag for it, and the value that it should have
+
+class _Loss(NamedTuple):
+    setting: str
+    value: float  # that it had before
+    gpus: list[Gpu]
+
+    def __str__(self) -> str:
+        return f"the {_SETTINGS[self.setting][0]} of {', '.join(gpu.label for gpu in self.gpus)}"
 
 
-def read(node: Node, seconds: float) -> Sequence[GpuReading]:
+def read(node: Node, seconds: float = _READ_TIME) -> Sequence[GpuReading]:
     """A slow driver gets more time than that."""
     deadline = Deadline.after(seconds + 2 * nvml_timing.usual(node))
     return NvmlProbe(node.config.paths.nvidia_lib, node.path("probe.lock"), deadline, "deep").result().gpus
 
 
-def remember(node: Node, gpus: Sequence[GpuReading]) -> None:
+def remember(node: Node, gpus: Sequence[GpuReading]) -> Saved:
+    """Return the last known settings. One that a faulty GPU no longer gives keeps its earlier value."""
     before, present = node.store.memo(_LAST_SEEN) or {}, {gpu.uuid for gpu in node.store.inventory()}
-    seen = {uuid: values for uuid, values in before.items() if uuid in present}
-    seen |= {gpu.gpu.uuid: list(gpu.settings) for gpu in gpus if gpu.settings and gpu.gpu.uuid}
-    if seen != before:
-        node.save(memos={_LAST_SEEN: seen})
+    known = {uuid: values for uuid, values in before.items() if uuid in present}
+    for gpu in gpus:
+        if gpu.settings and (uuid := gpu.gpu.uuid):
+            given = {name: value for name in _SETTINGS if (value := getattr(gpu.settings, name)) is not None}
+            known[uuid] = {**known.get(uuid, {}), **given}
+    if known != before:
+        node.save(memos={_LAST_SEEN: known})
+    return known
 
 
-def note_before_repair(node: Node, gpus: Sequence[GpuReading]) -> None:
-    """What is still owed from an earlier repair stays as it is."""
-    remember(node, gpus)
-    node.save(memos={_OWED: {**(node.store.memo(_LAST_SEEN) or {}), **(node.store.memo(_OWED) or {})}})
+def _owed(node: Node) -> Saved:
+    return undo_notes.read(node, _OWED) or {}
 
 
-def are_owed(node: Node) -> bool:
-    return bool(node.store.memo(_OWED))
+def owe(node: Node, settings: Saved) -> None:
+    """Call it as a repair begins. What is still owed from an earlier repair stays as it is."""
+    undo_notes.write(node, _OWED, {**settings, **_owed(node)})
 
 
 def give_up(node: Node) -> None:
-    node.save(memos={_OWED: None})
+    undo_notes.write(node, _OWED, None)
 
 
-def _changes(wanted: Sequence[float | None], now: GpuSettings) -> list[Change]:
-    return [
-        (name, flag, before)
-        for (name, flag), before, after in zip(_FLAGS, wanted, now, strict=True)
-        if before is not None and after is not None and before != after
-    ]
+def _has_fallen_back(setting: str, now: GpuSettings) -> bool:
+    """Any value but the default is one that someone has chosen since, such as a boot script, and it stays."""
+    if setting == "power_limit":
+        return now.power_limit is not None and now.default_power_limit in (None, now.power_limit)
+    return bool(getattr(now, setting) == 0)
 
 
-def _apply(node: Node, uuids: Sequence[str], flag: str, value: float, deadline: Deadline) -> bool:
-    paths = node.config.paths
+def _losses(owed: Saved, gpus: Sequence[GpuReading]) -> list[_Loss]:
+    lost: dict[tuple[str, float], list[Gpu]] = {}
+    for setting in _SETTINGS:
+        for gpu in gpus:
+            before, now = owed.get(gpu.gpu.uuid or "", {}).get(setting), gpu.settings
+            if now and before is not None and before != getattr(now, setting) and _has_fallen_back(setting, now):
+                lost.setdefault((setting, before), []).append(gpu.gpu)
+    return [_Loss(setting, value, gpus) for (setting, value), gpus in lost.items()]
+
+
+def _set(node: Node, loss: _Loss) -> None:
+    paths, uuids = node.config.paths, ",".join(gpu.uuid or "" for gpu in loss.gpus)
+    node.save(Event("repair", f"setting {loss} back to {loss.value:g}"))
     with suppress(ProgramError):
-        argv = [process.find_program("nvidia-smi", paths.nvidia_smi), "-i", ",".join(uuids), flag, f"{value:g}"]
-        return process.run(argv, deadline, driver_env(paths.nvidia_lib)).code == 0
-    return False
+        argv = [process.find_program("nvidia-smi", paths.nvidia_smi), "-i", uuids, _SETTINGS[loss.setting][1]]
+        process.run([*argv, f"{loss.value:g}"], Deadline.after(_SET_TIME), driver_env(paths.nvidia_lib))
 
 
-def put_back(node: Node, gpus: Sequence[GpuReading], deadline: Deadline) -> str | None:
-    """`gpus` is a deep reading. Return what could not be put back, which stays owed, as does a GPU that is silent."""
-    if not (owed := node.store.memo(_OWED)):
+def put_back(node: Node, gpus: Sequence[GpuReading] | None = None) -> str | None:
+    """Return what is not back, which stays owed. `gpus` is a deep reading, if the caller has a fresh one."""
+    if not (owed := _owed(node)):
         return None
-    due: dict[Change, list[GpuReading]] = {}
-    for gpu in gpus:
-        if gpu.settings and gpu.gpu.uuid in owed:
-            for change in _changes(owed[gpu.gpu.uuid], gpu.settings):
-                due.setdefault(change, []).append(gpu)
-    settled = {gpu.gpu.uuid for gpu in gpus if gpu.settings}
-    events, problems = [], []
-    for (name, flag, value), changed in sorted(due.items(), key=lambda item: _FLAGS.index(item[0][:2])):
-        uuids, labels = [gpu.gpu.uuid or "" for gpu in changed], ", ".join(gpu.gpu.label for gpu in changed)
-        if _apply(node, uuids, flag, value, deadline):
-            events.append(Event("repair", f"set the {name} of {labels} back to {value:g}"))
-        else:
-            settled -= set(uuids)
-            problems.append(f"the repair changed the {name} of {labels}, which was {value:g}")
-    present = {gpu.uuid for gpu in node.store.inventory()}
-    left = {uuid: values for uuid, values in owed.items() if uuid in present and uuid not in settled}
-    if events or left != owed:
-        node.save(*events, memos={_OWED: left})
-    return problems[0] if problems else None
+    gpus = read(node) if gpus is None else gpus
+    if losses := _losses(owed, gpus):
+        for loss in losses:
+            _set(node, loss)
+        gpus = read(node)  # nvidia-smi exits 0 for a setting that it does not support
+        losses = _losses(owed, gpus)
+    answered = {gpu.gpu.uuid for gpu in gpus if gpu.settings}
+    silent = [gpu for gpu in node.store.inventory() if gpu.uuid in owed and gpu.uuid not in answered]
+    left = {gpu.uuid for gpu in (*silent, *(gpu for loss in losses for gpu in loss.gpus))}
+    if gpus:
+        undo_notes.write(node, _OWED, {uuid: values for uuid, values in owed.items() if uuid in left})
+    if losses:
+        return f"the repair changed {losses[0]}, which was {losses[0].value:g}"
+    return "the GPUs' settings could not be read after the repair" if silent or not gpus else None

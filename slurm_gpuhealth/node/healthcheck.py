@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import time
 
 from slurm_gpuhealth.errors import LockBusy, SlurmError
 from slurm_gpuhealth.model.findings import Status, having
-from slurm_gpuhealth.model.incidents import Event
 from slurm_gpuhealth.model.nodes import NodeState
 from slurm_gpuhealth.node import (
     gpu_settings,
@@ -41,6 +41,8 @@ def run(hook: HookRun) -> None:
         return  # Slurm starts a run whether or not the last has ended
     with lock:
         node = hook.node
+        if "SLURMD_NODENAME" in os.environ:
+            node.marks.set(marks.NAME, node.name)
         if node.config.persist_dir:
             persist.restore(node, hook.deadline.within(hook.deadline.remaining / 5))
         hook.start_worker()
@@ -60,20 +62,10 @@ def _observe(hook: HookRun) -> Observation:
     # A fault is acted on without delay, and a worker runs these checks itself.
     if is_conclusive(seen.findings) or node.store.active_run():
         return seen
-    _put_back(hook, seen)
+    if not node.config.dry_run:
+        restore.start_again(node, hook.deadline.within(5))
     found = surroundings.everything(node, seen, hook.deadline.within(hook.deadline.remaining * 3 / 4), is_booting(node))
     return seen.plus([*found, *suspects.findings(node), *sweep.findings(node), *speeds.findings(node)])
-
-
-def _put_back(hook: HookRun, seen: Observation) -> None:
-    """Finish what a repair left undone. On a node that an administrator has resumed, settings get one more try."""
-    node = hook.node
-    restore.start_again(node, hook.deadline.within(5))
-    if node.config.dry_run or not (problem := gpu_settings.put_back(node, seen.gpus, hook.deadline.within(5))):
-        return
-    if not node.store.incident():
-        node.save(Event("alert", f"needs a person: {problem}"))
-        gpu_settings.give_up(node)
 
 
 def _check(hook: HookRun) -> None:

@@ -15,6 +15,7 @@ XIDS_SEEN = "xids-seen"  # those that have been handled, which DCGM goes on show
 SLOW_DRIVER = "slow-driver"  # persistence mode is off, so NVML starts each GPU anew
 UNCONFIRMED = "unconfirmed"  # and a site check's name: it failed, and there was no time to run it again
 DIAG_OWED = "diag-owed"  # an Epilog has left its diag to the next health check that finds the GPUs idle
+NAME = "name"  # of the node, as slurmd gave it to the last health check
 REFUSED = "refused"  # the Prolog refused a job and could not store that
 
 

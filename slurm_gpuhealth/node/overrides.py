@@ -10,7 +10,7 @@ from slurm_gpuhealth.model.deadline import Deadline
 from slurm_gpuhealth.model.findings import Status
 from slurm_gpuhealth.model.incidents import Event, Phase
 from slurm_gpuhealth.model.runs import Step
-from slurm_gpuhealth.node import baselines, hands_off, passive, persist, restore, speeds
+from slurm_gpuhealth.node import baselines, gpu_settings, hands_off, passive, persist, restore, speeds
 from slurm_gpuhealth.node.context import Node
 from slurm_gpuhealth.node.keeper import Keeper
 from slurm_gpuhealth.policy import incidents, ladder, outcomes, proof
@@ -66,7 +66,7 @@ def pause(node: Node, by: str, seconds: float) -> tuple[Status, str]:
 def override(node: Node, by: str, take_over: bool) -> tuple[Status, str]:
     with ExitStack() as held:
         _stop_run(node, held)
-        unstarted = restore.start_again(node, Deadline.after(_TIME))
+        problems = [restore.start_again(node, Deadline.after(_TIME)), gpu_settings.put_back(node)]
         keeper = held.enter_context(Keeper(node, Deadline.after(_TIME)))
         new = keeper.record(passive.observe_log(node, Deadline.after(10)))
         state = keeper.consult()
@@ -85,9 +85,12 @@ def override(node: Node, by: str, take_over: bool) -> tuple[Status, str]:
         event = Event("override", f"{by} resumed it without a test; its reason was: {state.reason or 'none'}")
         node.save(memos={baselines.LEARNED: None, baselines.COUNTERS: None})  # as it is now, it is meant to be
         restore.give_up(node)
+        gpu_settings.give_up(node)
         if keeper.incident and proof.showed_under_load(keeper.incident.faults):
             speeds.forget(node)
         keeper.close(event) if keeper.incident else node.save(*([event] if take_over else []))
     if theirs and not take_over:
         return Status.WARNING, f"still out for someone else's reason ({state.reason}); --take-over resumes it"
-    return (Status.WARNING, f"resumed, but {unstarted}") if unstarted else (Status.OK, "resumed")
+    if any(problems):
+        return Status.WARNING, f"resumed, but {', and '.join(filter(None, problems))}"
+    return Status.OK, "resumed"

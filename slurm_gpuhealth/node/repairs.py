@@ -22,8 +22,7 @@ from slurm_gpuhealth.policy import incidents, ladder, outcomes, reasons
 from slurm_gpuhealth.sources.surroundings import run_trusted
 
 _PROBE_WAIT = 20
-# For reading the GPUs' settings. Before a repair, those of the last health check will do if the driver hangs.
-_READ_BEFORE, _READ_AFTER = 5, 20
+_SETTINGS_WAIT = 5  # if the driver hangs, those of the last health check will do
 _STEPS = {
     Remedy.RESET: (Step.RESET, "resetting the GPUs"),
     Remedy.REBOOT: (Step.REBOOT, "rebooting"),
@@ -84,9 +83,17 @@ def prepare(progress: Progress) -> None:
 
 def _begin(progress: Progress, repair: Remedy) -> None:
     node = progress.node
-    gpu_settings.note_before_repair(node, gpu_settings.read(node, _READ_BEFORE))
+    gpus = gpu_settings.read(node, _SETTINGS_WAIT)
+    settings, answered = gpu_settings.remember(node, gpus), {gpu.gpu.pci for gpu in gpus if gpu.settings}
     if problem := _site_command(progress, "before_repair", repair):
         raise Over(outcomes.unproven(problem))
+    gpu_settings.owe(node, settings)
+    if unread := [
+        gpu.label for gpu in passive.known_gpus(node) if gpu.uuid not in settings and gpu.pci not in answered
+    ]:
+        progress.remark(
+            f"the settings of {', '.join(unread)} could not be read, so a power limit or the like may be lost"
+        )
     layout = tuple((gpu.pci or "", len(gpu.mig_uuids)) for gpu in node.store.inventory() if gpu.mig_uuids)
     step, detail = _STEPS[repair]
     with progress.keeper() as keeper:
@@ -107,11 +114,9 @@ def _after_repair(progress: Progress, repair: Remedy) -> None:
 
 def _put_back(progress: Progress, repair: Remedy, problem: str | None) -> None:
     """Restore the GPUs' settings, and then run the site's command, so that the site has the last word."""
-    node = progress.node
     progress.store(undo=None)
-    if not problem and gpu_settings.are_owed(node):  # whatever is left is tried again before the tests
-        gpus = gpu_settings.read(node, _READ_AFTER)
-        gpu_settings.put_back(node, gpus, Deadline.after(restore.TIME))
+    if not problem:
+        gpu_settings.put_back(progress.node)  # whatever is left is tried again before the tests
     _after_repair(progress, repair)
 
 

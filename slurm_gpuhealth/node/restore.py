@@ -17,7 +17,7 @@ from slurm_gpuhealth.node import drm, scope, services
 from slurm_gpuhealth.node.context import Node
 from slurm_gpuhealth.node.detached import run_detached
 
-LOCK = "reset"  # the worker and its nvidia-smi hold it while something is stopped
+LOCK = "reset"  # the worker and the programs that it runs hold it while something is stopped
 TIME = 900
 _REPORTED = "unstarted_services"
 _PAUSES = (2, 5, 10, 30, 60, 60, 120, 300, 600, 1800)
@@ -34,11 +34,23 @@ def start_again(node: Node, deadline: Deadline, *, with_slurmd: bool = True) -> 
 
 def give_up(node: Node) -> None:
     """For an administrator's override. A unit that was removed would otherwise fail each later requalification."""
-    node.save(memos={services.STOPPED: None, drm.UNLOADED: None, _REPORTED: None})
+    services.forget(node)
+    drm.forget(node)
+    node.save(memos={_REPORTED: None})
+
+
+def check_still_running(node: Node) -> str | None:
+    """Return what went wrong, if a unit that was started again has since ended. It is then started once more."""
+    if not (dead := services.died_since(node)):
+        return None
+    problem = f"{', '.join(dead)} did not stay up after the reset"
+    node.save(Event("alert", f"needs a person: {problem}"))
+    start_guard(node)
+    return problem
 
 
 def start_guard(node: Node) -> None:
-    """The caller holds LOCK."""
+    """It waits until LOCK is free."""
     node.detach("node.restore", Lock(None))
 
 

@@ -1,4 +1,4 @@
-"""Stop systemd units for a reset, and start them again. The store lists those that are still to be started."""
+"""Stop systemd units for a reset, and start them again. A note lists those that are still to be started."""
 
 from __future__ import annotations
 
@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from slurm_gpuhealth import process
 from slurm_gpuhealth.errors import ProgramError
 from slurm_gpuhealth.model.deadline import Deadline
+from slurm_gpuhealth.node import undo_notes
 from slurm_gpuhealth.node.context import Node
 from slurm_gpuhealth.sources.surroundings import read_services
 
-STOPPED = "stopped_services"  # the memo, in the order in which they were stopped
+_STOPPED = "stopped_services"  # in the order in which they were stopped
+_RESTARTED = "restarted_services"  # until they are seen to have stayed up
 _TIME = 120
 # systemd stops these together with a unit, and does not start them together with it.
 _DEPENDENTS = "RequiredBy,RequisiteOf,BoundBy,ConsistsOf,PropagatesStopTo"
@@ -21,10 +23,10 @@ def is_slurmd(unit: str) -> bool:
     return unit.startswith("slurmd") and not unit.startswith("slurmdbd")
 
 
-def _systemctl(node: Node, args: Sequence[str], deadline: Deadline) -> process.Finished:
+def _systemctl(node: Node, args: Sequence[str], deadline: Deadline, lock_fds: Sequence[int] = ()) -> process.Finished:
     try:
         program = process.find_program("systemctl", node.config.paths.systemctl)
-        return process.run([program, *args], deadline.within(_TIME))
+        return process.run([program, *args], deadline.within(_TIME), keep_fds=lock_fds)
     except ProgramError as error:
         return process.Finished(None, "", str(error))
 
@@ -68,14 +70,24 @@ def main_pids(node: Node, units: Sequence[str]) -> set[int]:
 
 
 def stopped(node: Node) -> list[str]:
-    return list(node.store.memo(STOPPED) or ())
+    return list(undo_notes.read(node, _STOPPED) or ())
 
 
-def stop(node: Node, units: Sequence[str]) -> None:
-    """Store the list first, so that another process can start them again if this one dies."""
-    node.save(memos={STOPPED: list(dict.fromkeys([*units, *stopped(node)]))})
+def _add(node: Node, note: str, units: Sequence[str]) -> None:
+    if units:
+        undo_notes.write(node, note, list(dict.fromkeys([*units, *(undo_notes.read(node, note) or ())])))
+
+
+def stop(node: Node, units: Sequence[str], lock_fds: Sequence[int]) -> None:
+    """Note them first, so that another process can start them again if this one dies."""
+    _add(node, _STOPPED, units)
     for unit in units:
-        _systemctl(node, ["stop", "--", unit], Deadline.after(_TIME))
+        _systemctl(node, ["stop", "--", unit], Deadline.after(_TIME), lock_fds)
+
+
+def _running(node: Node, units: Sequence[str], deadline: Deadline) -> list[str]:
+    states = _states(node, units, deadline)
+    return [unit for unit in units if states.get(unit) in ("active", "reloading")]
 
 
 def _start(node: Node, unit: str, deadline: Deadline) -> bool:
@@ -89,8 +101,26 @@ def start_again(node: Node, deadline: Deadline, *, with_slurmd: bool) -> list[st
     listed = stopped(node)
     due = [unit for unit in reversed(listed) if with_slurmd or not is_slurmd(unit)]
     started = [unit for unit in sorted(due, key=is_slurmd) if _start(node, unit, deadline)]
-    states = _states(node, started, deadline)
-    back = [unit for unit in started if states.get(unit) in ("active", "reloading")]
-    if back:
-        node.save(memos={STOPPED: [unit for unit in listed if unit not in back]})
+    if back := _running(node, started, deadline):
+        _add(node, _RESTARTED, back[::-1])
+        undo_notes.write(node, _STOPPED, [unit for unit in listed if unit not in back])
     return [unit for unit in due if unit not in back]
+
+
+def died_since(node: Node) -> list[str]:
+    """Return the units that were started again and have since ended. They go back on the list.
+
+    A unit of Type=simple, as slurmd often is, counts as active from the moment that it forks.
+    """
+    if not (restarted := undo_notes.read(node, _RESTARTED)):
+        return []
+    running = _running(node, restarted, Deadline.after(_TIME))
+    dead = [unit for unit in restarted if unit not in running]
+    _add(node, _STOPPED, dead)
+    undo_notes.write(node, _RESTARTED, None)
+    return dead
+
+
+def forget(node: Node) -> None:
+    for note in (_STOPPED, _RESTARTED):
+        undo_notes.write(node, note, None)

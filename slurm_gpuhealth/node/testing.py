@@ -127,7 +127,7 @@ def _demand_put_back(progress: Progress, seen: Observation) -> None:
     node, deadline = progress.node, Deadline.after(restore.TIME)
     if progress.run.request.precaution:
         return
-    if problem := restore.start_again(node, deadline) or gpu_settings.put_back(node, seen.gpus, deadline):
+    if problem := restore.start_again(node, deadline) or gpu_settings.put_back(node, seen.gpus):
         raise Over(outcomes.unproven(problem))
 
 
@@ -231,6 +231,8 @@ def test(progress: Progress) -> None:
     after = passive_checks(progress, last=True)
     if [gpu.gpu for gpu in after.gpus] != [gpu.gpu for gpu in before.gpus]:
         raise Over(outcomes.unproven("its GPUs changed under test"))
+    if problem := restore.check_still_running(progress.node):
+        raise Over(outcomes.unproven(problem))
     _store_proof(progress, [*findings, *loaded.findings, *(f for f in after.findings if f.code != "skipped")])
     load.keep()
     progress.node.save(memos={CONVICTED_BY: None})

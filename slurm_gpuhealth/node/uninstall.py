@@ -103,10 +103,8 @@ def _tidy(node: Node, removal: Removal) -> None:
         removal.problems.append(f"a worker or a test has not stopped: {error}")
     if problem := restore.start_again(node, Deadline.after(_PATIENCE)):
         removal.problems.append(f"{problem}; start that by hand")
-    if gpu_settings.are_owed(node):
-        gpus = gpu_settings.read(node, 30)
-        if problem := gpu_settings.put_back(node, gpus, Deadline.after(_PATIENCE)):
-            removal.problems.append(f"{problem}; set that by hand")
+    if problem := gpu_settings.put_back(node):
+        removal.problems.append(f"{problem}; set that by hand")
     node.save(Event("uninstall", "the hooks check nothing from now on"))
     warnings.withdraw(node)
     if (incident := node.store.incident()) and incident.phase is Phase.OPEN and not outcomes.is_blameless(incident):

@@ -183,6 +183,7 @@ def _work(node: Node, lock: Lock, args: list[str]) -> int:
     while run := node.store.active_run():
         progress = Progress(node, run)
         progress.finish(_walk(progress))
+        restore.check_still_running(node)
     return 0
 
 

@@ -44,6 +44,7 @@ def _condition(gpu: SimGpu) -> dict[str, object]:
         "persistence": int(gpu.persistence),
         "power": gpu.power_limit * 1000,
         "power_setting": gpu.power_limit * 1000,
+        "power_default": gpu.default_power_limit * 1000,
         "compute_mode": gpu.compute_mode,
         "width": gpu.width,
         "max_width": gpu.max_width,

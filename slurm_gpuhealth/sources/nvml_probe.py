@@ -191,8 +191,9 @@ def _deep(gpu: Device, links: int) -> dict[str, Any]:
 
 def _settings(gpu: Device, persistence: bool | None) -> list[float | None]:
     limit = gpu.ask("power_setting", "GetPowerManagementLimit")
+    default = gpu.ask("power_default", "GetPowerManagementDefaultLimit")
     mode = gpu.ask("compute_mode", "GetComputeMode")
-    return [None if persistence is None else int(persistence), limit and limit / 1000, mode]
+    return [None if persistence is None else int(persistence), limit and limit / 1000, mode, default and default / 1000]
 
 
 def _processes(gpu: Device) -> list[int]:

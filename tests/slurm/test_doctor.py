@@ -52,10 +52,11 @@ def test_mistakes_on_the_node(cluster):
     (cluster["node01"].dir / "bin/nvidia-smi").unlink()
     replace_python(cluster, "echo No module named slurm_gpuhealth >&2; exit 1")
     (cluster.dir / "etc/epilog").chmod(0o777)
-    cluster.configure(dry_run=True, expect={"gpus": None})
+    cluster.configure(dry_run=True, expect={"gpus": None}, dcgm={"ignore_errors": [25, 52]})
     found = problems(cluster)
     assert "install datacenter-gpu-manager-4-cudaN" in found["diag", "failure"]
     assert "nvidia-persistenced" in found["persistence", "warning"]
+    assert found["dcgm.ignore_errors", "warning"].startswith("52 means bad hardware")
     assert "No module named" in found["hooks", "failure"]
     assert f"{cluster.dir}/etc/epilog, and others can write it" in cluster.gpuhc("doctor", on="node01").stdout
     assert {("nvidia-smi", "warning"), ("dry_run", "warning"), ("expect.gpus", "warning")} <= found.keys()

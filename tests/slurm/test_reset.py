@@ -151,6 +151,42 @@ def test_a_service_that_does_not_start_again_keeps_the_node_out(cluster):
     assert result(cluster) == "resumed" and all_active(cluster, "nvidia-dcgm")
 
 
+def test_a_service_that_starts_and_then_dies_keeps_the_node_out(cluster):
+    run_units(cluster, {"nvidia-dcgm": HOLDER})
+    break_node(cluster)
+    following = helpers.start_requalify(cluster)
+    cluster.run("sh", "-c", f"kill $(cat {cluster['node01'].dir}/units/nvidia-dcgm.pid)").check_returncode()
+    define(cluster["node01"], "nvidia-dcgm", HOLDER._replace(broken=True))
+    node = helpers.finish_requalify(cluster, following)
+    assert node["result"] == "unknown" and node["why"].startswith("nvidia-dcgm did not")
+    assert result(cluster) == "unknown"
+
+
+def test_what_is_owed_outlives_a_store_that_is_damaged_in_mid_reset(cluster):
+    run_units(cluster, {"nvidia-dcgm": HOLDER})
+    module, machine = load_drm(cluster), cluster["node01"]
+    machine.inject("power-limit-low", 3)
+    damage = f'printf "not a database%.0s" $(seq 400) | dd of={machine.dir}/state/gpuhc.db conv=notrunc'
+    before_nvidia_smi(cluster, f"[ $1 != --gpu-reset ] || {damage}")
+    break_node(cluster)
+    cluster.gpuhc("requalify", "node01")
+    helpers.wait_for_worker_to_end(cluster)
+    assert list(machine.dir.glob("state/gpuhc.db.damaged-*"))
+    assert all_active(cluster, "nvidia-dcgm") and module.exists() and machine.hardware.gpus[3].power_limit == 400
+
+
+def test_nvidia_drm_comes_back_when_the_worker_dies_as_it_is_unloaded(cluster):
+    module = load_drm(cluster)
+    # A slow rmmod: it ends when the guard has ended, or has come to wait for it.
+    guard = "$(grep -la 'node[.]restore' /proc/[0-9]*/cmdline | cut -d/ -f3)"
+    waiting = f'while guard={guard}; [ "$guard" ] && ! ls -l /proc/$guard/fd | grep -q reset.lock; do sleep 0.1; done'
+    write_script(cluster.dir / "rmmod", f"kill -9 $PPID; {waiting}; rm -r {module}; : >{cluster.dir}/unloaded")
+    break_node(cluster)
+    cluster.gpuhc("requalify", "--detach", "node01")
+    cluster.wait((cluster.dir / "unloaded").exists, "rmmod")
+    cluster.wait(module.exists, "the module")
+
+
 def test_an_override_says_what_is_still_stopped_and_gives_up_on_it(cluster):
     run_units(cluster, {"nvidia-dcgm": HOLDER})
     define(cluster["node01"], "nvidia-dcgm", HOLDER._replace(broken=True))
@@ -199,11 +235,51 @@ def test_persistence_mode_power_limits_and_the_compute_mode_are_put_back(cluster
 def test_a_setting_that_cannot_be_put_back_keeps_the_node_out(cluster):
     cluster.health_check("node01")
     cluster["node01"].inject("power-limit-low", 3)  # after the last health check
-    before_nvidia_smi(cluster, f'case "$*" in *-pl*) [ -e {cluster.dir}/works ] || exit 4 ;; esac')
+    # For a setting that a GPU does not support, nvidia-smi warns and exits 0.
+    before_nvidia_smi(cluster, f'case "$*" in *-pl*) [ -e {cluster.dir}/works ] || exit 0 ;; esac')
     node = requalify(cluster, "node01", "--repair", "reset")["node01"]
     assert (node["result"], node["why"]) == ("unknown", "the repair changed the power limit of gpu3, which was 400")
     (cluster.dir / "works").touch()
     assert result(cluster) == "resumed" and cluster["node01"].hardware.gpus[3].power_limit == 400
+
+
+def test_an_override_says_that_a_setting_is_lost_and_nothing_changes_it_later(cluster):
+    cluster["node01"].inject("power-limit-low", 3)
+    before_nvidia_smi(cluster, f'case "$*" in *-pl*) [ -e {cluster.dir}/works ] || exit 4 ;; esac')
+    assert result(cluster, "--repair", "reset") == "unknown"
+    assert "resumed, but the repair changed the power limit of gpu3" in cluster.gpuhc("resume", "node01").stdout
+    (cluster.dir / "works").touch()
+    cluster.health_check("node01")
+    assert result(cluster) == "resumed" and cluster["node01"].hardware.gpus[3].power_limit == 700
+
+
+def test_settings_that_someone_chose_meanwhile_stay(cluster):
+    """As boot scripts may. Only a setting that has fallen back to its default is put back."""
+    machine = cluster["node01"]
+    for fault in ("power-limit-low", "persistence-off"):
+        machine.inject(fault, 3)
+    uuid, real = machine.hardware.gpus[3].uuid, machine.dir / "bin/nvidia-smi"
+    before_nvidia_smi(
+        cluster, f"[ $1 = -i ] || {{ {real} -r; {real} -i {uuid} -pl 500; exec {real} -i {uuid} -pm 1; }}"
+    )
+    assert result(cluster, "--repair", "reset") == "resumed" and settings(machine)[3] == (True, 500, 0)
+
+
+def test_a_gpu_that_no_longer_gives_its_settings_keeps_those_of_the_last_health_check(cluster):
+    machine = cluster["node01"]
+    machine.inject("power-limit-low", 3)
+    cluster.health_check("node01")
+    answers = machine.dir / "nvml.txt"
+    answers.write_text("3 power_setting 16\n" + answers.read_text())  # error 16: it needs a reset
+    cluster.health_check("node01")
+    assert result(cluster) == "resumed" and steps(machine) == ["reset", "-r 3"] and settings(machine)[3][1] == 400
+
+
+def test_the_result_says_when_the_settings_were_never_read(cluster):
+    break_node(cluster, "gsp-timeout", 6)
+    node = requalify(cluster, "node01")["node01"]
+    assert node["result"] == "resumed"
+    assert any("settings of gpu6, gpu7 could not be read" in finding["summary"] for finding in node["findings"])
 
 
 @pytest.mark.parametrize("nvlinks", [12, 0], ids=["links", "cuda-802"])

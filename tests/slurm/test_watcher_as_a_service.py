@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import socket
+import subprocess
 
 import pytest
 
@@ -53,6 +54,21 @@ def test_one_that_starts_before_slurm_can_tell_takes_the_name_when_slurmd_is_up(
     cluster.configure(paths={"slurm_bin": None})
     cluster.start_daemon("node01")
     cluster.wait(lambda: cluster.node("node01").drained, "the drain")
+
+
+def test_where_scontrol_knows_no_alias_it_takes_the_name_that_the_health_check_is_given(make_cluster):
+    """slurmd finds itself by its full host name, and `scontrol show aliases` does not."""
+    node = "NodeName=gpu7 NodeHostname=rack1.example.org NodeAddr=127.0.0.1 Port=17100 CPUs=8"
+    cluster = make_cluster(nodes=1, conf=[node], health_check_interval=600)
+    one_node_only(cluster)
+    cluster.stop_daemon("node01")
+    (cluster.dir / "hosts").write_text("127.0.0.1 localhost\n127.0.0.2 rack1.example.org rack1\n")
+    cluster.run("sh", "-c", f"mount --bind {cluster.dir}/hosts /etc/hosts && hostname rack1").check_returncode()
+    cluster.start("slurmd", "-D", stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    cluster.start("gpuhc", "watch")
+    log = str(cluster["node01"].dir / "state/gpuhc.log")
+    cluster.wait(lambda: "gpu7 watch: info: watching" in (files.read_text(log) or ""), "the name")
+    assert report(cluster.gpuhc("check", "--json"))["node"] == "gpu7"
 
 
 def test_the_hooks_do_not_trust_a_watcher_that_was_given_another_name(cluster):

@@ -124,6 +124,8 @@ def requalified(text, count, nvml_answers=True, **values):
         (3, "4.6.0", range(3), None, []),
         (8, "4.6.0", [0], None, [0]),
         (8, "4.6.0", [7], None, [7]),
+        (8, "4.6.0", [2, 5], None, list(range(8))),
+        (4, "4.6.0", [0, 1], None, list(range(4))),
         (2, "4.6.0", range(2), None, [0, 1]),
         (4, "3.3.9", [1], None, [0, 1, 2, 3]),
         (4, "3.1.8", range(4), None, [0, 1, 2, 3]),

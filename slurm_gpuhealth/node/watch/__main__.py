@@ -16,11 +16,11 @@ from slurm_gpuhealth.errors import ConfigError, GpuhcError, LockBusy, UsageError
 from slurm_gpuhealth.model.deadline import Deadline
 from slurm_gpuhealth.node import marks, verdict
 from slurm_gpuhealth.node.context import Node
+from slurm_gpuhealth.node.own_name import ask_slurm
 from slurm_gpuhealth.node.watch.follower import LogFollower
 from slurm_gpuhealth.node.watch.poller import Poller
 from slurm_gpuhealth.node.watch.systemd import notify
 from slurm_gpuhealth.node.watch.usage import UsageMeter
-from slurm_gpuhealth.slurm.node_name import ask_slurm
 
 _TICK = 2
 _STORE_RETRY = 30
