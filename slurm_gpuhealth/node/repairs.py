@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 from slurm_gpuhealth import process
-from slurm_gpuhealth.errors import LockBusy, ProgramError
+from slurm_gpuhealth.errors import ProgramError
 from slurm_gpuhealth.model.deadline import Deadline
 from slurm_gpuhealth.model.findings import Remedy
 from slurm_gpuhealth.model.incidents import Event, Incident
@@ -19,9 +19,9 @@ from slurm_gpuhealth.node.progress import Over, Progress
 from slurm_gpuhealth.node.recovery import allowed_repairs
 from slurm_gpuhealth.node.testing import begin_testing, wait_for_diag_lock
 from slurm_gpuhealth.policy import incidents, ladder, outcomes, reasons
+from slurm_gpuhealth.sources.probe import exclude_probes
 from slurm_gpuhealth.sources.surroundings import run_trusted
 
-_PROBE_WAIT = 20
 _SETTINGS_WAIT = 5  # if the driver hangs, those of the last health check will do
 _STEPS = {
     Remedy.RESET: (Step.RESET, "resetting the GPUs"),
@@ -141,8 +141,7 @@ def _reset_gpus(progress: Progress, gpu_reset: Reset) -> str | None:
         if excuse := _why_not(progress, Remedy.RESET, *progress.wait_until_empty()):
             return excuse
         held.enter_context(hands_off.of_the_gpus(node))
-        with suppress(LockBusy):  # a stuck probe never lets go
-            held.enter_context(node.lock("probe", Deadline.after(_PROBE_WAIT)))
+        held.enter_context(exclude_probes(node.path("probe.lock")))
         progress.store(detail="resetting the GPUs")
         try:
             return gpu_reset.run(lock.fds)

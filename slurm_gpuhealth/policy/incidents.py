@@ -47,10 +47,17 @@ def confirmed(first: Iterable[Finding], second: Iterable[Finding]) -> list[Findi
     return [*kept, *(finding for finding in sure if finding.key not in seen)]
 
 
+def _as_symptom(failure: Finding, faults: Iterable[Finding]) -> Finding:
+    """NVML hangs on a GPU that waits for a reset, as after an Xid 119. That is no reason to skip the reset."""
+    if failure.tag == "hang" and any(fault.remedy is Remedy.RESET for fault in faults):
+        return failure._replace(remedy=Remedy.RESET)
+    return failure
+
+
 def with_faults(incident: Incident, failures: Sequence[Finding], boot_id: str) -> Incident:
     """Add what is new. Any failure revokes a pass."""
     faults = {fault.key: fault for fault in incident.faults}
-    for failure in failures:
+    for failure in (_as_symptom(failure, incident.faults) for failure in failures):
         known = faults.get(failure.key)
         if failure.remedy.rank > known.remedy.rank if known else len(faults) < MAX_FAULTS:
             faults[failure.key] = failure._replace(seq=None)

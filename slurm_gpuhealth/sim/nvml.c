@@ -23,7 +23,7 @@ typedef void *Device;
 #define DEVICE(id) ((Device)(intptr_t)((id) + 1))
 
 static char path[4096], answers[1 << 18];
-static int visible[MAX_GPUS], count, initialised;
+static int visible[MAX_GPUS], count, initialised, held = -1;
 
 static int load(void) {
     Dl_info self;
@@ -108,15 +108,23 @@ int nvmlInitWithFlags(unsigned flags) {
         if (fd >= 0) close(fd);
         if (fd >= 0 || errno != EPERM) visible[count++] = id;
     }
+    /* Every client has the GPUs open until it shuts down, which makes a reset fail. */
+    char device[4200];
+    snprintf(device, sizeof device, "%.*s/dev/nvidia0", (int)(strrchr(path, '/') - path), path);
+    if (held < 0) held = open(device, O_RDONLY | O_CLOEXEC);
     initialised = 1;
     return SUCCESS;
 }
 
-int nvmlShutdown(void) { return initialised = 0; }
+int nvmlShutdown(void) {
+    if (held >= 0) close(held);
+    held = -1;
+    return initialised = 0;
+}
 
 const char *nvmlErrorString(int code) { return code == 15 ? "GPU is lost" : "Unknown Error"; }
 
-/* A client that counts again is resident. It sees what has changed since, and it makes a reset fail. */
+/* A client that counts again is resident. It sees what has changed since, and takes a lock that tests look for. */
 int nvmlDeviceGetCount_v2(unsigned *out) {
     static int calls;
     const char *values;
@@ -125,8 +133,6 @@ int nvmlDeviceGetCount_v2(unsigned *out) {
         char file[4200];
         snprintf(file, sizeof file, "%s.lock", path);
         flock(open(file, O_RDWR | O_CREAT, 0644), LOCK_SH);
-        snprintf(file, sizeof file, "%.*s/dev/nvidia0", (int)(strrchr(path, '/') - path), path);
-        open(file, O_RDONLY | O_CLOEXEC);
     }
     *out = count;
     if (calls == 1) return SUCCESS;

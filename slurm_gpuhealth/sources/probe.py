@@ -19,6 +19,9 @@ from slurm_gpuhealth.model.value import NamedTuple
 
 # A killed process needs a moment to go, and is not stuck until it has had it.
 _TIME_TO_DIE = 0.5
+# A call to a GPU whose firmware does not answer returns, and lets its process die, only after several timeouts.
+_TIME_TO_LET_GO = 20
+_LONGEST_WAIT = 600
 
 
 def driver_env(nvidia_lib: str | None) -> dict[str, str]:
@@ -26,6 +29,30 @@ def driver_env(nvidia_lib: str | None) -> dict[str, str]:
     if nvidia_lib:
         env["LD_LIBRARY_PATH"] = ":".join(filter(None, (nvidia_lib, env.get("LD_LIBRARY_PATH"))))
     return env
+
+
+def _stuck_for(lock_path: str | None, grace: float = _TIME_TO_DIE) -> float | None:
+    """How long the lock's holder has run, if it has outlived its deadline."""
+    with suppress(ValueError, IndexError):
+        times = [float(word) for word in (read_text(lock_path or "") or "").split()]
+        if Deadline(times[0] + grace).expired:
+            return time.monotonic() - times[-1]
+    return None
+
+
+def exclude_probes(lock_path: str | None) -> Lock:
+    """Wait for the running probe to end, and keep others from starting. One that is stuck never lets go."""
+    longest = Deadline.after(_LONGEST_WAIT)
+    while True:
+        try:
+            lock = Lock(lock_path, Deadline.after(1))
+        except LockBusy:
+            if longest.expired or _stuck_for(lock_path, _TIME_TO_LET_GO):
+                return Lock(None)
+        else:
+            for fd in lock.fds:
+                os.ftruncate(fd, 0)  # or a probe that waits would take the caller for one that is stuck
+            return lock
 
 
 class Answers(NamedTuple):
@@ -81,21 +108,13 @@ class ChildProbe:
         except ProgramError as error:
             self._problem = str(error)
 
-    def _stuck_for(self) -> float | None:
-        """How long the lock's holder has run, if it has outlived its deadline."""
-        with suppress(ValueError, IndexError):
-            times = [float(word) for word in (read_text(self._lock_path or "") or "").split()]
-            if Deadline(times[0] + _TIME_TO_DIE).expired:
-                return time.monotonic() - times[-1]
-        return None
-
     def answers(self, sooner: Deadline | None = None) -> Answers:
         """Wait for them. Giving up `sooner` than the deadline is not a miss."""
         deadline = min(self._deadline, sooner or self._deadline)
         while not self._child and not self._problem and not deadline.expired:
-            stuck = self._stuck_for()
+            stuck = _stuck_for(self._lock_path)
             self._try_to_start(deadline.within(0.1))
-            if stuck and not self._child and self._stuck_for():
+            if stuck and not self._child and _stuck_for(self._lock_path):
                 return Answers(Probe.MISSED, f"an earlier probe of {self._subject} is still stuck", seconds=stuck)
         if not self._child:
             return Answers(Probe.NOT_RUN, self._problem or f"ran out of time behind other probes of {self._subject}")

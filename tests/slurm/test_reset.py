@@ -7,7 +7,19 @@ import pytest
 from slurm_gpuhealth.sim import models
 from slurm_gpuhealth.sim.systemctl import Unit, define
 from tests import helpers
-from tests.helpers import break_node, events, report, requalify, result, run_units, steps, systemctl, tend, write_script
+from tests.helpers import (
+    break_node,
+    events,
+    report,
+    requalify,
+    result,
+    run_units,
+    steps,
+    store_of,
+    systemctl,
+    tend,
+    write_script,
+)
 
 HOLDER = Unit(holds_gpus=True)
 RESET = "nvidia-smi --gpu-reset"
@@ -87,6 +99,30 @@ def test_a_slurmd_that_holds_the_gpus_is_stopped_and_starts_after_the_sites_comm
     assert result(cluster) == "resumed"
     assert calls(cluster) == ["stop slurmd", RESET, "after", "start slurmd"]
     assert helpers.srun(cluster).returncode == 0
+
+
+def test_a_hang_after_xid_119_is_its_symptom_and_gets_the_reset(cluster):
+    cluster.health_check("node01")
+    break_node(cluster, "gsp-timeout")
+    store_of(cluster).save(memos={"nvml_seconds": 0.1})  # whatever the load on this machine
+    cluster.configure(healthcheck={"deadline": "9s"})
+    tend(cluster, lambda: any(fault.startswith("hang") for fault in events(cluster, "fault")), "the hang")
+    assert cluster.node("node01").reason == "gpuhc: xid119 gpu2 GSP firmware does not answer; needs reset"
+    cluster.configure(recovery={"auto": True})
+    tend(cluster, lambda: events(cluster, "result"), "the repair")
+    assert events(cluster, "result") == ["resumed"] and steps(cluster["node01"]) == ["reset", "-r 3"]
+
+
+def test_the_reset_waits_for_a_hook_that_hangs_in_nvml(cluster):
+    run_with_slurmd(cluster, holds_gpus=True)
+    break_node(cluster, "gsp-timeout")
+    cluster.configure(epilog={"deadline": "90s"})  # its first reading gets 44 s
+    env = {"SLURMD_NODENAME": "node01", "SLURM_JOB_ID": "7", "SLURM_JOB_GPUS": "0"}
+    cluster.start(str(cluster.dir / "etc/epilog"), env=env)
+    cluster.wait(lambda: cluster.processes("node01", "nvml_probe"), "its probe")
+    cluster.gpuhc("requalify", "--detach", "node01")
+    cluster.wait(lambda: events(cluster, "result"), "the repair", 200)
+    assert events(cluster, "result") == ["resumed"] and calls(cluster) == ["stop slurmd", RESET, "start slurmd"]
 
 
 def test_units_that_require_a_stopped_service_are_started_again(cluster):

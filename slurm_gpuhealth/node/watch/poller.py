@@ -136,7 +136,7 @@ class Poller:
 
     def _check_if_due(self) -> None:
         """In a process of its own, so that a GPU that hangs it does not keep the log from being read."""
-        if not self._look and self._is_due():
+        if not self._look and self._is_due() and not is_locked(self._node.path(f"{hands_off.WANTED}.lock")):
             with suppress(LockBusy, ProgramError), self._node.lock("watch-look") as lock:
                 first = not self._node.store.inventory()
                 self._look = self._node.detach("node.watch.look", lock)
