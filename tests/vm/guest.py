@@ -111,9 +111,9 @@ class Guest:
                     raise Rebooted(f"the guest rebooted while it ran {command!r}")
         return Finished(answer["code"], answer["output"].strip())
 
-    def run(self, command):
+    def run(self, command, limit=LIMIT):
         """Run a bash command that must succeed, and give its output."""
-        code, output = self.attempt(command)
+        code, output = self.attempt(command, limit)
         if code != 0:
             raise AssertionError(f"{command!r} exited with {code}: {output}")
         return output
