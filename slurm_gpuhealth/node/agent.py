@@ -109,7 +109,7 @@ def _renew(node: Node, asked: dict[str, Any]) -> None:
 
 
 def _blocks_the_reset(node: Node) -> bool:
-    """Where GPUs are accounted, the slurmstepd of this very step holds them open.
+    """Where GPUs are accounted, the slurmstepd of this very step can hold them open.
 
     The step ends once the worker has stopped slurmd, since until then the head node would start another.
     """

@@ -6,12 +6,17 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from slurm_gpuhealth.errors import LockBusy
+from slurm_gpuhealth.files import is_locked
 from slurm_gpuhealth.model.deadline import Deadline
 from slurm_gpuhealth.node.context import Node
 
 # Two locks, so that it all comes undone by itself when a process dies.
 WANTED = "hands-off"  # while this is taken, the watcher's child ends, and no other starts
 HELD = "watch-probe"  # that child has this
+
+
+def is_wanted(node: Node) -> bool:
+    return is_locked(node.path(f"{WANTED}.lock"))
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from slurm_gpuhealth.checks import dcgm_health, surroundings
 from slurm_gpuhealth.config.settings import SiteCheck
 from slurm_gpuhealth.model.deadline import Deadline
 from slurm_gpuhealth.model.findings import Finding, Status
+from slurm_gpuhealth.model.readings import GpuReading
 from slurm_gpuhealth.node import marks
 from slurm_gpuhealth.node.context import Node
 from slurm_gpuhealth.node.health_findings import health_findings
@@ -75,12 +76,15 @@ def dcgm(node: Node, seen: Observation, deadline: Deadline, booting: bool = Fals
         return []
     changes_nothing = node.read_only or node.config.dry_run
     watches = set() if changes_nothing else wanted_watches(any(any(gpu.nvlinks or ()) for gpu in seen.gpus))
+    # DCGM also reports on a GPU at which the NVML reading hung.
+    answered = {gpu.gpu.uuid for gpu in seen.gpus}
+    gpus = [*seen.gpus, *(GpuReading(gpu, {}) for gpu in node.store.inventory() if gpu.uuid not in answered)]
 
     def read() -> list[Finding]:
         report = read_health(node.config.paths, node.path("dcgm.lock"), deadline.within(_DCGM_TIME), watches)
         if report is None:
             return [Finding(dcgm_health.CHECK, Status.OK, "DCGM is not installed, or watches nothing", code="skipped")]
-        return health_findings(report, seen.gpus, node.config, places_seen(node, seen.findings))
+        return health_findings(report, gpus, node.config, places_seen(node, seen.findings))
 
     return _settled(read, booting)
 

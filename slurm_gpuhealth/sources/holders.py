@@ -20,7 +20,7 @@ class Holder(NamedTuple):
 
     @property
     def is_slurm(self) -> bool:
-        """With AutoDetect=nvml, slurmd keeps NVML open, and so does each slurmstepd where GPUs are accounted."""
+        """With AutoDetect=nvml, slurmd keeps NVML open, and so can a slurmstepd where GPUs are accounted."""
         return self.uid == 0 and self.name in ("slurmd", "slurmstepd")
 
     def __str__(self) -> str:

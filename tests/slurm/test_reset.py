@@ -108,9 +108,19 @@ def test_a_hang_after_xid_119_is_its_symptom_and_gets_the_reset(cluster):
     cluster.configure(healthcheck={"deadline": "9s"})
     tend(cluster, lambda: any(fault.startswith("hang") for fault in events(cluster, "fault")), "the hang")
     assert cluster.node("node01").reason == "gpuhc: xid119 gpu2 GSP firmware does not answer; needs reset"
+    assert not any("gpu?" in fault for fault in events(cluster, "fault"))  # as DCGM reports it too
     cluster.configure(recovery={"auto": True})
     tend(cluster, lambda: events(cluster, "result"), "the repair")
     assert events(cluster, "result") == ["resumed"] and steps(cluster["node01"]) == ["reset", "-r 3"]
+
+
+def test_the_watcher_ends_its_probe_that_hangs_in_nvml_for_a_reset(cluster):
+    cluster.health_check("node01")
+    break_node(cluster, "gsp-timeout")
+    cluster.start("gpuhc", "watch", env={**cluster.env, "SLURMD_NODENAME": "node01"})
+    cluster.wait(lambda: cluster.processes("node01", "resident_probe"), "its probe")
+    assert result(cluster) == "resumed" and steps(cluster["node01"]) == ["reset", "-r 3"]
+    assert not any("reset failed" in event for event in events(cluster))
 
 
 def test_the_reset_waits_for_a_hook_that_hangs_in_nvml(cluster):

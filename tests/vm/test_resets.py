@@ -56,8 +56,9 @@ def test_a_foreign_process_that_holds_a_gpu_is_named(node):
     node.run("systemd-run --unit=telegraf -p Type=exec -p StandardInput=file:/dev/nvidia1 telegraf infinity")
     holder = f"telegraf (pid {node.main_pid('telegraf')})"
     doctor = node.attempt("COLUMNS=300 gpuhc doctor").output
-    assert holder in doctor
-    assert "slurmd (pid" not in doctor and "sleep (pid" not in doctor  # a reset stops those itself
+    (warning,) = (line for line in doctor.splitlines() if "a reset would fail" in line)
+    assert holder in warning
+    assert any(line.startswith("ok") and "slurmd (pid" in line for line in doctor.splitlines())  # a reset stops it
     node.inject("xid119")
     result = node.wait_for_result()
     assert result.startswith("failed") and holder in result

@@ -11,7 +11,6 @@ from slurm_gpuhealth import process
 from slurm_gpuhealth.checks import infiniband, nvml
 from slurm_gpuhealth.checks.registry import Setting
 from slurm_gpuhealth.errors import LockBusy, ProgramError
-from slurm_gpuhealth.files import is_locked
 from slurm_gpuhealth.model.deadline import Deadline
 from slurm_gpuhealth.model.findings import Finding, Status, having, unknown
 from slurm_gpuhealth.model.readings import GpuReading, NvmlReading, Port, PortsReading, Probe
@@ -70,7 +69,7 @@ class Poller:
 
     def _start(self) -> None:
         node, config = self._node, self._node.config
-        if is_locked(node.path(f"{hands_off.WANTED}.lock")):
+        if hands_off.is_wanted(node):
             self._read_at = None
             return
         sysfs = "" if config.expect.ib_ports == 0 else config.paths.sysfs
@@ -88,6 +87,8 @@ class Poller:
             self._stop()
             self._read_at = self._state = self._checked = None
             return ()
+        if self._child and self._node.flagged and hands_off.is_wanted(self._node):
+            self._stop()  # a child that hangs in NVML cannot see the lock itself
         gpus: Sequence[GpuReading] = ()
         if self._child:
             lines, ended = self._child.lines_so_far()
@@ -136,7 +137,7 @@ class Poller:
 
     def _check_if_due(self) -> None:
         """In a process of its own, so that a GPU that hangs it does not keep the log from being read."""
-        if not self._look and self._is_due() and not is_locked(self._node.path(f"{hands_off.WANTED}.lock")):
+        if not self._look and self._is_due() and not hands_off.is_wanted(self._node):
             with suppress(LockBusy, ProgramError), self._node.lock("watch-look") as lock:
                 first = not self._node.store.inventory()
                 self._look = self._node.detach("node.watch.look", lock)
