@@ -100,6 +100,8 @@ install_python_packages() {
     "$python" -m venv "$venv"
     "$venv/bin/python" -m pip install -q -c requirements.lock hatchling editables
     "$venv/bin/python" -m pip install -q -c requirements.lock --no-build-isolation -e ".$1"
+    # setuptools' hook slows each of the many thousands of Pythons that the tests start, and nothing here uses distutils.
+    rm -f "$venv"/lib/python*/site-packages/distutils-precedence.pth
     echo "$wanted" >"$stamp"
 }
 
@@ -108,7 +110,10 @@ install_torch() {
     local version=2.13.0
     compgen -G "$venv/lib/python*/site-packages/torch-${version}[+.]*dist-info" >/dev/null && return
     echo "Installing into $venv: torch $version"
-    "$venv/bin/python" -m pip install -q -c requirements.lock "torch==$version" numpy
+    "$venv/bin/python" -m pip install -q -c requirements.lock --no-compile "torch==$version" numpy
+    rm -f "$venv"/lib/python*/site-packages/distutils-precedence.pth
+    # Compile only the part that the tests use.
+    PYTHONDONTWRITEBYTECODE='' "$venv/bin/python" -c 'import torch._dynamo, torch.distributed.run, torch.nn.parallel, torch.optim'
 }
 
 # Device cgroups and jobs of other users need root. Compiling first keeps root's files out of the tree.
