@@ -16,6 +16,8 @@ LIMIT = 600
 _PR_SET_PDEATHSIG = 1
 _KERNEL_OPTIONS = (
     "root=/dev/vda rw console=ttyS0 quiet "
+    # Now and then the emulator crashes a booting kernel that patches its own code on two CPUs. It then boots again.
+    "oops=panic panic=-1 "
     # These only spare the emulator some work.
     "mitigations=off cryptomgr.notests lsm=capability audit=0 init_on_alloc=0 norandmaps tsc=reliable"
 )
