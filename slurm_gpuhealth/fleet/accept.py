@@ -50,7 +50,7 @@ class Acceptance:
         return list(dict.fromkeys([*([why] if why else []), *(outcome.findings if outcome else ())]))
 
     def _dropped_out(self, name: str, test: str) -> None:
-        findings = self._findings_at_the_end(name) or [unknown("node", "it gave no answer")]
+        findings = self._findings_at_the_end(name) or [unknown("node", "the node did not answer")]
         self._records[name].stop(Entry.judged(test, findings))
 
     def _add(self, name: str, entries: Sequence[Entry]) -> None:
@@ -92,7 +92,7 @@ class Acceptance:
                 why = "it needs a second node of the same hardware"
                 self._add(name, [Entry(_PAIR_TEST, Grade.SKIPPED, why)])
             else:
-                verdict = verdicts.get(name, Verdict(unknown(CHECK, "it met no partner")))
+                verdict = verdicts.get(name, Verdict(unknown(CHECK, "no other node was available to pair it with")))
                 self._add(name, [Entry.judged(_PAIR_TEST, [verdict.finding], started, time.time())])
                 self._last_words[name] |= fabric.last_words(verdict)
                 self._records[name].speeds += self._pair_speed(name, verdict, verdicts)

@@ -34,7 +34,7 @@ def load_tests(suite: Suite, answer: Message, earlier: Sequence[Entry]) -> list[
     findings, entries = [Finding.from_json(data) for data in answer["findings"]], []
     for test in dict.fromkeys((*suite.tests, *suite.if_installed)):
         if not (ran := answer["tests"].get(test)):
-            entries.append(Entry(test, Grade.NOT_RUN, "the load tests ended before it"))
+            entries.append(Entry(test, Grade.NOT_RUN, "the load tests stopped before this one began"))
         elif not ran["installed"]:
             result = Grade.NOT_RUN if test in suite.tests else Grade.SKIPPED
             entries.append(Entry(test, result, "it is not installed", list(_of_test(test, findings))))
@@ -47,7 +47,7 @@ def load_tests(suite: Suite, answer: Message, earlier: Sequence[Entry]) -> list[
     rest = _not_shown(findings, [*earlier, *entries])
     if rest or answer["under_load"]:
         return [*entries, Entry.judged("readings under load", rest)]
-    return [*entries, Entry("readings under load", Grade.SKIPPED, "no test ran for long enough to take one")]
+    return [*entries, Entry("readings under load", Grade.SKIPPED, "no test ran long enough to take a reading")]
 
 
 class Record:

@@ -28,7 +28,8 @@ def _unchecked(node: NodeState, shown: Checker, now: float) -> Trouble | None:
     if shown.mode == checker.BROKEN:
         return Status.UNKNOWN, "its health check fails to run", _DOCTOR
     if not shown.mode and not extra.has_room(node.extra):
-        return Status.UNKNOWN, f"its checker cannot report, as {notes.NO_ROOM}", "set warnings.extra = false for it"
+        why = f"its health check cannot report, because {notes.NO_ROOM}"
+        return Status.UNKNOWN, why, "set warnings.extra = false for this node"
     if shown.mode not in checker.MODES:
         return Status.UNKNOWN, "no health check has reported from it", _DOCTOR
     if checker.is_silent(node.name, shown, now):
@@ -43,7 +44,7 @@ def _trouble(shown: Checker) -> Trouble | None:
         return Status.WARNING, f"paused{until}, so nothing is checked", f"gpuhc unpause {NODE}, when you are ready"
     if shown.would:
         return Status.FAILURE, f"dry run: it would be drained for {one_line(shown.would)}", f"gpuhc history {NODE}"
-    dry = "dry run: no fault drains it" if shown.mode == checker.DRY_RUN else ""
+    dry = "dry run: a fault would not drain it" if shown.mode == checker.DRY_RUN else ""
     if shown.blind:
         said = f"a check cannot run: {one_line(shown.blind)}"
         return Status.UNKNOWN, f"{said}; {dry}" if dry else said, _DOCTOR

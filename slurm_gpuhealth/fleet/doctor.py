@@ -47,7 +47,9 @@ def drift(nodes: Mapping[str, Examined]) -> Iterator[tuple[str, Finding]]:
                     others = f"{count} other node{'s have' if count > 1 else ' has'}"
                     yield (
                         name,
-                        advice(field, f"is {value}, and {others} {other}", "make them the same, unless it is meant"),
+                        advice(
+                            field, f"is {value}, and {others} {other}", "make them the same, unless this is intended"
+                        ),
                     )
 
 

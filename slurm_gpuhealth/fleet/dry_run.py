@@ -15,7 +15,7 @@ from slurm_gpuhealth.policy.dry_run import Effect, Forecast, Spell
 from slurm_gpuhealth.store.archive import Archive, Record
 
 _HOUR = 3600
-_OLD_RELEASE = "it runs an older release of gpuhc, which makes no forecast"
+_OLD_RELEASE = "it runs an older release of gpuhc, which cannot predict this"
 
 
 class WouldDrain(NamedTuple):

@@ -54,7 +54,7 @@ class Fabric:
         )
         for name, answer in alone.items():
             if doubts := [f for f in map(Finding.from_json, answer["findings"]) if f.status is Status.UNKNOWN]:
-                verdicts[name] = Verdict(unknown(CHECK, f"the probe does not run on it alone: {doubts[0].summary}"))
+                verdicts[name] = Verdict(unknown(CHECK, f"the probe fails even without a partner: {doubts[0].summary}"))
 
     def search(self, names: Sequence[str]) -> Surveyed:
         """Run the pair tests among these members, and leave them drained. One that drops out gets no verdict."""

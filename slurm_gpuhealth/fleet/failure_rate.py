@@ -79,7 +79,7 @@ def share(archive: Archive, config: ConfigFile, now: float, warn: Warn) -> Known
         try:
             shared_rate.write(folder, own)
         except StoreError as error:
-            warn(f"{error}; job owners get no new failure rate")
+            warn(f"{error}; the failure rate that job owners see was not updated")
     return Known(own, ARCHIVE)
 
 
@@ -106,5 +106,5 @@ def find(config: ConfigFile, now: float, warn: Warn) -> Known | None:
         except StoreError as error:
             warn(f"{error}; going on without it")
     if known and (age := now - known.rate.as_of) > STALE:
-        warn(f"the fleet's history is {age / DAY:.0f} days old; root's gpuhc report renews it")
+        warn(f"the fleet's history is {age / DAY:.0f} days old; run gpuhc report as root to update it")
     return known

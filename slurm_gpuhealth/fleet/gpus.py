@@ -25,14 +25,14 @@ def _from_slurm(node: NodeStatus, why: str) -> dict[str, Any]:
     said += [(node.reason, node.health)] if node.reason and node.owner is Owner.US else []
     named = {int(number): health for text, health in said for number in re.findall(r" gpu([0-9]{1,3}) ", text)}
     gpus = [{"gpu": number, "health": health} for number, health in sorted(named.items())]
-    return {"gpus": gpus, "findings": [], "note": f"only what Slurm shows, as {why}"}
+    return {"gpus": gpus, "findings": [], "note": f"only what Slurm shows, because {why}"}
 
 
 def of_nodes(
     slurm: Slurm, config: ConfigFile, states: Sequence[NodeState], shown: Sequence[NodeStatus]
 ) -> dict[str, dict[str, Any]]:
     if len(shown) > MAX_NODES:
-        raise UsageError(f"--gpus takes at most {MAX_NODES} nodes; narrow them with --problems")
+        raise UsageError(f"--gpus takes at most {MAX_NODES} nodes; name fewer, or add --problems")
     try:
         administrator(slurm)
     except UsageError:

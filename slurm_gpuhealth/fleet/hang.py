@@ -50,7 +50,7 @@ def _owner(slurm: Slurm, job: JobState) -> process.User | None:
     """Return the user to become, or None if the caller owns the job."""
     uid, gid = map(int, slurm.call("squeue", "--local", "-a", "-h", "-j", job.address, "-o", "%U %G").split()[:2])
     if os.geteuid() not in (0, uid):
-        raise UsageError(f"only root and its owner can examine job {job.address}")
+        raise UsageError(f"job {job.address} belongs to another user; only its owner or root can examine it")
     return None if os.geteuid() == uid else process.User(uid, gid)
 
 

@@ -19,7 +19,7 @@ from slurm_gpuhealth.store.records import TABLES
 _NODES_AT_ONCE = 256
 # More rounds than a full store needs. Anything left comes with the next fetch.
 _MAX_ROUNDS = 20
-_GONE = "no partition of Slurm has it any more"
+_GONE = "it is no longer in any Slurm partition"
 
 
 def choose(
@@ -98,5 +98,5 @@ def what(event: Record) -> str:
 def fallback(problem: str, fetched: float | None) -> str:
     """Return the message for a node that gave no answer, saying what the archive has instead."""
     if fetched is None:
-        return f"{problem}; the archive has nothing of it"
+        return f"{problem}; the archive has no records of it"
     return f"{problem}; this is from the archive, as of {clock(fetched)}"

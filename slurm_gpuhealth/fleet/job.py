@@ -72,7 +72,7 @@ def _judged(node: str, record: Mapping[str, Any]) -> OnNode:
     elif not record.get("looked", True):
         verdict, summary = Blame.UNKNOWN, f"unknown: the checks of {node} were paused, or could not run"
     elif set((record.get("output") or {}).get("signs", ())) == {"cuda-program"}:
-        verdict, summary = Blame.APPLICATION, f"{Blame.APPLICATION}, by its output"
+        verdict, summary = Blame.APPLICATION, f"{Blame.APPLICATION}, judging by the job's output"
     usage = {
         str(name): {key: float(figures[key]) for key in ("mean", "peak")} for name, figures in record["usage"].items()
     }

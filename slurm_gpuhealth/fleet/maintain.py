@@ -56,8 +56,8 @@ class Maintenance:
 
     def _unfinished(self, node: NodeChange) -> Report:
         if not node.is_surveyed:
-            return Report(Verdict.UNKNOWN, Command.UNKNOWN, "interrupted before it was asked", CONTINUE)
+            return Report(Verdict.UNKNOWN, Command.UNKNOWN, "interrupted before the node was contacted", CONTINUE)
         if node.has_begun:
-            return Report(Verdict.RUNNING, Command.UNKNOWN, "it goes on by itself", CONTINUE)
-        advice = CONTINUE if self.stopped == INTERRUPTED else f"see to the failed nodes, then {CONTINUE}"
+            return Report(Verdict.RUNNING, Command.UNKNOWN, "the node continues in the background", CONTINUE)
+        advice = CONTINUE if self.stopped == INTERRUPTED else f"fix the failed nodes, then {CONTINUE}"
         return Report(Verdict.NOT_STARTED, why=self.stopped or "", advice=advice)

@@ -83,7 +83,7 @@ class NodeChange:
     def _give_up(self, error: GpuhcError, *, counts: bool) -> None:
         command = self._shared.notes.recall(self.name) or (Command.UNKNOWN if self.has_begun else Command.NOT_RUN)
         result = Verdict.UNREACHABLE if isinstance(error, Unreachable) else Verdict.UNKNOWN
-        why, advice = (error.cause, error.fix) if isinstance(error, Blocked) else (str(error), "see to that")
+        why, advice = (error.cause, error.fix) if isinstance(error, Blocked) else (str(error), "fix that")
         self._conclude(Report(result, command, why, f"{advice}, then {CONTINUE}", counts=counts))
 
     def _progress_in_reason(self) -> Progress | None:

@@ -24,17 +24,17 @@ _CAUSES = {
     ("fabric",): "check Fabric Manager",
     ("clique",): "put {part} in its node's NVLink partition",
     ("imex",): "check nvidia-imex",
-    ("vbios",): "flash {part}, or change expect.vbios",
-    ("mount",): "mount its file system",
-    ("disk",): "free or repair its disk",
-    ("service",): "start its service",
+    ("vbios",): "flash the VBIOS of {part}, or change expect.vbios",
+    ("mount",): "mount the file system",
+    ("disk",): "free space on the disk, or repair it",
+    ("service",): "start the service",
     ("drive",): "replace the dead drive",
     ("mce",): "replace the part that the BMC's log names",
     ("amdgpu",): "reboot it and test it with AMD's tools",
 }
 # The same, for faults that a repair often cures, once the repairs have failed.
 _CAUSES_AFTER_REPAIRS = {
-    ("xid79", "offbus", "lost", "missing", "rminit", "bind", "gone"): "cut its power, and reseat or replace {part}",
+    ("xid79", "offbus", "lost", "missing", "rminit", "bind", "gone"): "power it off, and reseat or replace {part}",
     ("pcie", "aer"): "reseat or replace {part}",
     ("nvlink",): "check Fabric Manager and the NVLink bridge or baseboard of {part}",
     ("driver",): "finish the driver's installation, or change expect.driver",
@@ -68,7 +68,7 @@ def _what_blocks_a_test(node: NodeState) -> str | None:
     return {
         checker.PAUSED: f"gpuhc unpause {NODE}",
         checker.DRY_RUN: "set dry_run = false",
-        checker.BROKEN: f"mend what gpuhc doctor {NODE} shows",
+        checker.BROKEN: f"fix the problems that gpuhc doctor {NODE} shows",
     }.get(checker.read(node.extra).mode)
 
 
@@ -95,11 +95,12 @@ def next_step(node: NodeState, parsed: reasons.Parsed, recovery: Recovery) -> st
     if parsed.stage in AT_WORK:
         return blocker or ("wait for its jobs to end" if node.busy else "wait for the tests")
     if parsed.needs_pair_test:
-        return _in_order("fix its network", blocker, f"gpuhc fabric with {NODE} and a healthy node")
+        return _in_order("fix its network", blocker, f"run gpuhc fabric on {NODE} and a healthy node")
     remedy = fault.remedy if fault else Remedy.RETEST
     is_free = nobody_else_at_work(node._replace(flags=node.flags - _REBOOT))
     if recovery.auto and is_free and parsed.stage is not Stage.WAITING and remedy is not Remedy.REPLACE:
         later = ", once its jobs end" if node.busy else ""
-        return f"{_in_order(cause, blocker) or 'none'}{';' if cause or blocker else ':'} recovery is unattended{later}"
+        first = _in_order(cause, blocker)
+        return f"{first}; recovery is automatic{later}" if first else f"none: recovery is automatic{later}"
     by_hand = None if remedy in recovery.repairs else _repair_by_hand(fault)
     return _in_order(cause or by_hand, blocker, f"gpuhc requalify {NODE}")

@@ -18,13 +18,13 @@ def _leave_in_slurm(slurm: Slurm, name: str, note: Note, problem: str) -> Answer
     try:
         before = slurm.node(name).extra
         if not extra.has_room(before):
-            return Status.UNKNOWN, f"not noted, as {notes.NO_ROOM}, and {problem}"
+            return Status.UNKNOWN, f"not noted, because {notes.NO_ROOM}, and {problem}"
         note = note._replace(time=max(note.time, notes.read(before).time + 0.001))
         slurm.update(name, f"Extra={extra.merged(before, note.keys)}")
     except SlurmError as error:
         return Status.UNKNOWN, f"not noted: {error}"
     done = "noted" if note.text else "cleared"
-    return Status.OK, f"{done} in Slurm; the node's history gets it when the node is back ({problem})"
+    return Status.OK, f"{done} in Slurm; the node will add it to its history when it is back ({problem})"
 
 
 def put(transport: Transport, nodes: Sequence[NodeState], note: Note) -> dict[str, Answer]:

@@ -55,12 +55,12 @@ def _drain_from_here(transport: Transport, name: str, text: str, take_over: bool
         if owner(state) is Owner.US:
             incident = transitions.rebuilt(incident, state)
         if not holds.has_room_for(incident, holds.by_admin(text)):
-            return Status.UNKNOWN, f"not added, as its holds would pass {holds.MAX_TOTAL} characters; {problem}"
+            return Status.UNKNOWN, f"not added, because its holds would exceed {holds.MAX_TOTAL} characters; {problem}"
         drains.drain(state, reasons.compose(incident), claimed=take_over)
     except SlurmError as error:
         return Status.UNKNOWN, f"not held: {error}; {problem}"
     others = "; ".join(hold.text for hold in holds.of(incident)[1:])
-    also = f"; it was held already, and that stays: {others}" if others else ""
+    also = f"; its earlier holds remain: {others}" if others else ""
     return Status.WARNING, f"held in Slurm, but the node could not record it: {problem}{also}"
 
 

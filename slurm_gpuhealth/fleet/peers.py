@@ -34,7 +34,7 @@ class PeerBook:
         except (ValueError, KeyError, TypeError, AttributeError):
             aside = f"{self._path}.damaged-{time.strftime('%Y%m%dT%H%M%S')}"
             os.rename(self._path, aside)
-            self._warn(f"the earlier results are damaged, and are kept as {aside}")
+            self._warn(f"the file of earlier bench results is damaged, and was moved to {aside}")
             return {}
 
     def read(self) -> Book:
@@ -55,4 +55,4 @@ class PeerBook:
                     known.update({name: {**known.get(name, {}), **speeds} for name, speeds in nodes.items()})
                 files.replace(self._path, json.dumps({"format": 1, "profiles": book}))
         except OSError as error:
-            self._warn(f"the results are not kept in {self._path}: {error.strerror}")
+            self._warn(f"the results could not be saved in {self._path}: {error.strerror}")

@@ -106,14 +106,14 @@ def _undo(slurm: Slurm, before: Before) -> str:
     if job:
         return f"it stays drained, since the Prolog of job {job} may have failed too"
     drains.undo_prolog_drain(before.state, state)
-    return "Slurm drained it for that, and the drain is undone"
+    return "Slurm drained the node, and gpuhc has undone that drain"
 
 
 def undo(slurm: Slurm, before: Before | None) -> str:
     """Put the node back as it was, and return a few words on what became of it."""
     if before is None:
-        return f"Slurm did not say what state it was in, so nothing is undone; {_BY_HAND}"
+        return f"its earlier state is unknown, so no drain was undone; {_BY_HAND}"
     try:
         return _undo(slurm, before)
     except SlurmError as error:
-        return f"the drain for that could not be undone ({error}); {_BY_HAND}"
+        return f"Slurm's drain could not be undone ({error}); {_BY_HAND}"

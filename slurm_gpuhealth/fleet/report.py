@@ -63,7 +63,7 @@ def _without_slurm(archive: Archive, lists: Sequence[str]) -> list[Present]:
     archived = archive.fetched()
     names = expand(lists) if lists else sorted(archived)
     if unknown := [name for name in names if name not in archived]:
-        raise UsageError(f"the archive has nothing of {unknown[0]}, and Slurm does not answer")
+        raise UsageError(f"the archive has no records of {unknown[0]}, and Slurm does not answer")
     return [Present(name) for name in names]
 
 

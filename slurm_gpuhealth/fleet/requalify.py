@@ -93,7 +93,7 @@ class Requalification:
             raise UsageError(other_options(run.request))  # a node of release 0.1 attaches to any run
         self._unseen.note(state.name, run.id, self._detach)
         if answer.get("attached"):
-            self._show(state.name, f"{REATTACHED}: it finished while nobody followed it" if run.outcome else REATTACHED)
+            self._show(state.name, f"{REATTACHED}: it had already finished" if run.outcome else REATTACHED)
         return run
 
     def _follow(self, name: str, run: Run) -> Work[Report]:
@@ -139,5 +139,5 @@ class Requalification:
         if run.outcome:
             return Report(run.outcome)
         return Report(
-            unproven(f"still at work: {run.detail}", advice="run the same command to follow it"), running=True
+            unproven(f"still running: {run.detail}", advice="run the same command to follow it"), running=True
         )

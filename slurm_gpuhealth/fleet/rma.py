@@ -59,7 +59,9 @@ class _Folder:
             self.close()
             reasons = {FileExistsError: "it exists", NotADirectoryError: "a part of it is a link or a file"}
             why = reasons.get(type(error), error.strerror)
-            raise UsageError(f"cannot create {path}: {why}; give --output a new directory by its real path") from None
+            raise UsageError(
+                f"cannot create {path}: {why}; give --output a new directory, with no symlink in its path"
+            ) from None
 
     def _enter(self, name: str) -> None:
         inner = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=self._fd)
@@ -112,7 +114,7 @@ def _copy_evidence(
                 raise GpuhcError(f"it sent more than {_MAX_EVIDENCE // 10**6} MB")
             folder.append(name, data if name.endswith(".gz") else _CONTROL.sub(b"?", data))
     if not any(name.startswith("diag-") for name in folder.names):
-        notes.append("there is no diag output: the node has kept none of a run that did not pass")
+        notes.append("there is no diag output: the node has no saved output of a failed dcgmi diag")
 
 
 def _faults(gpu: Record, events: Sequence[Record]) -> list[Record]:
@@ -130,7 +132,7 @@ def _gpu_lines(gpu: Record, events: Sequence[Record]) -> Iterable[str]:
     if place := gpu.get("place"):
         yield f"Place: {Place.from_json(place).label}"
     if removed := gpu.get("removed"):
-        yield f"Removed by: {history.clock(removed, zone=True)}"
+        yield f"Removed no later than: {history.clock(removed, zone=True)}"
         yield f"Replaced with: {gpu['replaced_by'] or 'nothing'}"
     for event in _faults(gpu, events):
         when, finding = history.clock(event["time"], zone=True), event["finding"]

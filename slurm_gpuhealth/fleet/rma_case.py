@@ -66,12 +66,12 @@ def of_node(transport: Transport, archive: Archive, node: str, number: int | Non
         numbers = ", ".join(str(gpu["gpu"]) for gpu in known) or "none"
         raise UsageError(f"{node} has no GPU {number} on record (it has {numbers}); leave out --gpu for the whole node")
     events = _timeline(archive, node, gpus, whole_node=number is None)
-    notes = [] if gpus else ["the node has no GPUs on record: it has not listed them all since its store began"]
+    notes = [] if gpus else ["the node has no GPUs on record: no check has been able to read all of them yet"]
     present = {gpu["uuid"] for gpu in known}
     swaps = [event["finding"] for event in events if event["kind"] == "swap" and event["node"] == node]
     for slot, old in {swap["gpu"]: swap for swap in swaps if swap["uuid"] not in present}.items():
         serial = old["serial"] or old["uuid"]
-        notes.append(f"gpu{slot} was another GPU before; for that one, run gpuhc rma --serial {serial}")
+        notes.append(f"gpu{slot} has been replaced; for the old GPU, run gpuhc rma --serial {serial}")
     return Case(node, states[0] if states else None, error, gpus, events, notes)
 
 

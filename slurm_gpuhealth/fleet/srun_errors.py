@@ -62,7 +62,7 @@ def explain(slurm: Slurm, node: str, err: str) -> Unreachable:
     """Return the error for an srun that did not start its command."""
     said = complaint(err)
     if "cli_filter plugin terminated" in err:
-        fix = 'give it what it asks for, as in transport.srun_options = ["--account=ops"]'
+        fix = 'add the options that it requires, as in transport.srun_options = ["--account=ops"]'
         return Blocked(f"the site's cli_filter refused srun: {said}", fix)
     if re.search(r"auth/slurm: (cannot stat|Could not load key file)", err):
         fix = f"set SLURM_SACK_KEY to the path of slurm.key, or {USE_SSH}"
@@ -70,7 +70,7 @@ def explain(slurm: Slurm, node: str, err: str) -> Unreachable:
     if re.search(r"unrecognized option|is ambiguous", err):
         return Blocked(one_line(_lines(err)[0]), "correct transport.srun_options")
     if "Can't find an address" in err:
-        cause = "srun finds no address for it, and before Slurm 23.11 does not ask for that of a cloud or dynamic node"
+        cause = "srun cannot find its address; before Slurm 23.11, srun does not look up cloud or dynamic nodes"
         return Blocked(cause, f"make its name resolve and list it in slurm.conf, or {USE_SSH}")
     if "all ports in range" in err:
         return Unreachable(f"other sruns on this host hold all of SrunPortRange; try again, widen it, or {USE_SSH}")

@@ -110,6 +110,8 @@ class SrunSteps:
             self._note_failure(node, before)
         elif not srun_errors.prolog_failed(err):
             return srun_errors.explain(self._slurm, node, err)
-        cause = f"its Prolog failed for our step, which is no job ({prolog_drain.undo(self._slurm, before)})"
+        cause = (
+            f"its Prolog failed for gpuhc's srun, which has no allocation ({prolog_drain.undo(self._slurm, before)})"
+        )
         # The Prolog of a node under repair may fail only for the moment.
         return Unreachable(cause) if self._guard.has_passed(node) else srun_errors.Blocked(cause, prolog_guard.FIX)

@@ -107,7 +107,7 @@ def _with_withheld_gpu(status: NodeStatus, node: NodeState) -> NodeStatus:
     fault, began = reasons.parse(reason).fault, int(since) if since.isdecimal() else None
     gpu = fault.gpu.number if fault and fault.gpu else None
     withheld = Withheld(gpu, one_line(reason, reasons.MAX_LENGTH), began, int(saved) if saved.isdecimal() else 0)
-    step = f"none: it drains when it falls idle. To drain it now, gpuhc requalify {NODE}"
+    step = f"none: it drains once it is idle. To drain it now, run gpuhc requalify {NODE}"
     return status._replace(
         health=worst([status.health, Status.WARNING]), since=began, next_step=step, withheld=withheld
     )

@@ -30,7 +30,7 @@ def find(job: str, configured: str | None) -> str:
         if (own := records.job_folder(steps_dir, job, os.geteuid())) in found:
             return own
         if len(found) > 1:
-            raise UsageError(f"several users have step times of a job {job}; give one of {', '.join(found[:5])}")
+            raise UsageError(f"several users have step times for job {job}; give one of {', '.join(found[:5])}")
         if found:
             return found[0]
     raise UsageError(f"job {job} has no step times in {' or '.join(places)}; add a StepTimer to it, or give its folder")

@@ -72,14 +72,14 @@ def _why_not_on_these_grounds(incident: Incident | None, grounds: Grounds, now: 
         gpu, withholding = isolation.gpu_to_withhold(incident), now.withholding
         is_ready = withholding and withholding.step is isolation.Step.OPENING and withholding.incident == incident.id
         if not (gpu and withholding and is_ready and withholding.placeholders and withholding.uuid == gpu.uuid):
-            return Objection(Cause.UNPROVEN, "its faults are not all of one withheld GPU")
+            return Objection(Cause.UNPROVEN, "not all of its faults are on the withheld GPU")
         return None
     if objection := _why_not_healthy(incident):
         return objection
     if grounds is Grounds.PROOF and (incident.phase is not Phase.PROVEN or incident.recent):
-        return Objection(Cause.UNPROVEN, "its pass was revoked")
+        return Objection(Cause.UNPROVEN, "a fault or a hold came after its tests passed")
     if grounds is Grounds.SWEEP_YIELDED and (incident.faults or not incident.hand_back):
-        return Objection(Cause.UNPROVEN, "it is out for more than a test")
+        return Objection(Cause.UNPROVEN, "it was not drained only for a test")
     return None
 
 

@@ -84,10 +84,10 @@ def _climb(incident: Incident, now: Situation) -> Move:
     if doubtful and not called and not incident.tried:
         # A mount, a cable or a setting is not cured by a reset.
         unseen = all(map(_is_unseen, incident.faults))
-        return Move(Act.RUN) if unseen and not incident.failed else Move(Act.WAIT, "no repair of ours cures this")
+        return Move(Act.RUN) if unseen and not incident.failed else Move(Act.WAIT, "no reset or reboot can fix this")
     if incident.failed and not doubtful and incident.faults and all(f.setting for f in _latest_faults(incident)):
         # Its real fault may well be cured, so it must not climb on to a hold.
-        return Move(Act.WAIT, f"it fails only by the setting {_latest_faults(incident)[0].setting}")
+        return Move(Act.WAIT, f"it fails only because of the setting {_latest_faults(incident)[0].setting}")
     if not incident.failed and (not called or called.rank <= tried.rank):
         return Move(Act.RUN)
     higher = [rung for rung in RUNGS if rung.rank > tried.rank and rung.rank >= (called or rung).rank]
@@ -108,7 +108,7 @@ def next_move(incident: Incident, now: Situation, settings: Recovery) -> Move:
     if pairs.owes_a_test(incident):
         return Move(Act.WAIT, "it must pass a pair test")
     if incident.retries > settings.max_retries:
-        return Move(Act.WAIT, f"{incident.retries} attempts have proved nothing")
+        return Move(Act.WAIT, f"{incident.retries} attempts were inconclusive")
     # A longer wait than was set means that the clock has stepped back.
     if 0 < incident.retry_at - now.now <= outcomes.retry_wait(incident.retries, settings):
         return Move(Act.LATER)

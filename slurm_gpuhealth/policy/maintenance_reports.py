@@ -112,7 +112,7 @@ def of_run(record: Record, outcome: Outcome, held_before: Collection[str]) -> Re
         if any(hold.kind is not holds.Kind.ADMIN for hold in new):
             result = Verdict.FAILED  # gpuhc has held it for a fault, which the change may have caused
     if record.progress.is_waiting or record.progress is Progress.SUCCEEDED:
-        advice = f"see to that, then {CONTINUE}"
+        advice = f"fix that, then {CONTINUE}"
     counts = result in (Verdict.FAILED, Verdict.UNKNOWN)
     return Report(result, _command(record), outcome.why, advice, record.output, counts)
 

@@ -13,7 +13,7 @@ from slurm_gpuhealth.policy import extra
 
 MAX_LENGTH = 200
 KEYS = ("note", "noted")
-NO_ROOM = "the node's Extra field holds other text than a JSON object"
+NO_ROOM = "the node's Extra field holds text that is not a JSON object"
 
 
 class Note(NamedTuple):

@@ -21,15 +21,15 @@ def _stopped(stop: Stop, advice: str = "") -> Outcome:
 NOT_IDLE = _stopped(Stop.NOT_IDLE)
 NEW_FAULT = _stopped(Stop.NEW_FAULT)
 HANDS_OFF = _stopped(Stop.HANDS_OFF)
-PAUSED = _stopped(Stop.PAUSED, "gpuhc unpause it, then requalify again")
+PAUSED = _stopped(Stop.PAUSED, "run gpuhc unpause on it, then requalify again")
 JOBS_WAIT = _stopped(Stop.JOBS_WAIT)
 REPLACED = _stopped(Stop.REPLACED)
 NO_TURN = _stopped(Stop.NO_TURN)
 NO_GPU = Outcome(Result.UNKNOWN, "it has no GPU to test")
-NO_PLACE = Outcome(Result.UNKNOWN, "enough nodes are out already")
+NO_PLACE = Outcome(Result.UNKNOWN, "too many nodes are out of service already")
 WOULD_TERMINATE = Outcome(
     Result.UNKNOWN,
-    "nothing is known against it, and this cloud terminates a node that is drained",
+    "it has no known fault, and this cloud terminates a node that is drained",
     "run gpuhc check in a job; gpuhc doctor says more",
 )
 CANCELLED = Outcome(Result.UNKNOWN, "stopped by gpuhc resume")
@@ -82,7 +82,7 @@ def other_options(running: Request) -> str:
 
 
 def no_pair_test(node: str) -> Outcome:
-    advice = f"gpuhc fabric {node} and a healthy node, then requalify again"
+    advice = f"run gpuhc fabric on {node} and a healthy node, then requalify again"
     return unproven("it has not passed a pair test", advice=advice)
 
 
@@ -96,7 +96,7 @@ def obstacle(state: NodeState) -> Outcome | None:
     if state.rebooting:
         return unproven("a reboot is pending", advice="requalify it after the reboot")
     if not state.drained:
-        why = f"out of service without a drain, for someone else's reason: {state.reason}"
+        why = f"out of service but not drained, for someone else's reason: {state.reason}"
         return unproven(why, advice="leave it to them, or use --take-over")
     return None
 

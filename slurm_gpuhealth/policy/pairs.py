@@ -120,7 +120,7 @@ class Search:
         """Run the search, and return a verdict for each node that has not dropped out."""
         self._first_round()
         all_failed = any(self._failed.values()) and not self.par
-        why = "every pair failed, so no node is blamed" if all_failed else "no partner is left for it"
+        why = "every pair failed, so no node is blamed" if all_failed else "no healthy node is left to pair it with"
         while pairs := self._matched(spare := self._passed()):
             control = _in_twos(spare)[:2]
             trials = self._round([*pairs, *control])

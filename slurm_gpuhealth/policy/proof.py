@@ -126,7 +126,7 @@ def showed_under_load(faults: Collection[Finding]) -> bool:
 
 def _not_covered(fault: Finding, proof: Proof) -> str | None:
     if fault.cleared_by is ClearedBy.PERSON:
-        return "a person's word"
+        return "an administrator"
     if fault.gpu and not proof.gpus:
         return "a test of its GPU"
     if fault.level > proof.level and not proof.forced and not (proof.mig and fault.tag == "cuda"):

@@ -154,7 +154,7 @@ def plan(cluster: Cluster, job: Placement) -> Plan | str:
     if not job.nodes:
         return "Slurm no longer shows its nodes"
     if job.required & lost:
-        return "it asks for the lost node by name"
+        return "it asks for the failed node by name"
     if (job.nodes - lost) & _promised(cluster, cluster.now + job.time_limit, but=own.before):
         return "its nodes are reserved for something else within its time limit"
     spares = _spares_for(cluster, job, own, job.nodes, lost)
@@ -177,7 +177,7 @@ def _while_pending(cluster: Cluster, own: Replacement, job: Placement) -> Step:
     lost = {name for name in reserved if name in taken or not is_usable(cluster.nodes.get(name))}
     spares = _spares_for(cluster, job, own, reserved, lost)
     if spares is None or job.required & lost:
-        return Step(Action.GIVE_UP, why="another of its nodes is lost, and no spare can replace it")
+        return Step(Action.GIVE_UP, why="another of its nodes has failed, and no spare can replace it")
     if spares:
         return Step(Action.ADD_SPARES, (reserved - taken) | spares)
     if job.reservation != own.name:

@@ -89,13 +89,13 @@ def wish(comment: str) -> str | None:
 def why_not_granted(asked: str, stall: Stall, is_batch: bool, may_requeue: bool, is_at_limit: bool) -> str | None:
     """Return why a job that asked for more than to be told is left running, or None."""
     if asked not in WISHES:
-        return f"on_hang in its comment is none of {', '.join(WISHES)}"
+        return f"on_hang in its comment must be one of {', '.join(WISHES)}"
     if not stall.is_certain:
         return "the stall is not certain"
     if asked == "cancel":
         return None
     if not is_batch:
-        return "it is no batch job"
+        return "it is not a batch job"
     if not may_requeue:
         return "it has --no-requeue"
     return "it has had all the requeues that this cluster allows" if is_at_limit else None
@@ -132,7 +132,7 @@ def doubt(looks: Mapping[str, Look], earlier: Mapping[str, Look], stall_after: f
     """Return why the job may be healthy, from the nodes that answered and from the look before, if there was one."""
     for name, look in looks.items():
         if not look.watched:
-            return Doubt(f"{name} cannot tell what it does there", stall_after)
+            return Doubt(f"its activity on {name} cannot be measured", stall_after)
         if name in earlier and (work := _host_work(earlier[name], look)):
             return Doubt(f"it {work} on {name}", stall_after)
     still, name = min(((look.still, name) for name, look in looks.items() if look.still is not None), default=(0, ""))

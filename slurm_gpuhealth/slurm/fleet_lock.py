@@ -58,6 +58,6 @@ def slot(
                 slurm.release(_NAME)
             return
         if patience.expired:
-            raise SlurmError(f"another node holds the reservation {_NAME}")
+            raise SlurmError(f"another node holds the fleet lock, the reservation {_NAME}")
         time.sleep(min(random.uniform(pause / 2, pause), patience.remaining))
         pause = min(2 * pause, _LONGEST_PAUSE)

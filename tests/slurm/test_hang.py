@@ -95,7 +95,7 @@ def test_hang_names_the_rank_that_sleeps_is_stopped_ends_a_chain_or_calls_anothe
     reach("work")
     assert named(hang(cluster, job, *AS_NOBODY)) == ("running", "unknown", [])
     stranger = cluster.run(*(word.replace("65534", "1") for word in AS_NOBODY), "gpuhc", "hang", job)
-    assert stranger.returncode == 3 and "only root and its owner" in stranger.stderr
+    assert stranger.returncode == 3 and "only its owner or root" in stranger.stderr
 
     order("sleep")
     reach("sleep")

@@ -79,7 +79,7 @@ def test_a_prolog_in_slurm_conf_that_fails_is_tried_on_one_node_and_leaves_none_
     ran = cluster.gpuhc("history", ALL, "--json")
     errors = report(ran)["errors"]
     assert (runs(), out_of_service(cluster), ran.returncode) == (["node01"], {}, 3)
-    assert "drain is undone" in errors["node01"] and "gpuhc doctor" in errors["node01"]
+    assert "has undone that drain" in errors["node01"] and "gpuhc doctor" in errors["node01"]
     assert "not contacted" in errors["node03"] and "failed on node01" in errors["node03"]
 
     cluster.configure(dry_run=False)
@@ -189,7 +189,7 @@ def test_a_prolog_that_fails_after_srun_has_stopped_waiting_is_undone_too(make_s
     cluster = make_site(1, "Prolog={dir}/site-prolog", "MessageTimeout=2")
     _, go_on = hold_our_prolog(cluster, "history", "node01", "--json")
     cluster.wait(lambda: cluster.run("pgrep", "-x", "srun").returncode == 1, "srun to give up")
-    assert "drain is undone" in json.loads(go_on())["errors"]["node01"]
+    assert "has undone that drain" in json.loads(go_on())["errors"]["node01"]
     assert out_of_service(cluster) == {}
 
 
@@ -202,4 +202,4 @@ def test_a_command_that_began_during_anothers_drain_undoes_its_own(make_cluster)
     cluster.wait((work / "began").exists, "the Prolog")
     cluster.scontrol("update", "NodeName=node01", "State=UNDRAIN")
     (work / "go").touch()
-    assert "the drain is undone" in "".join(command.communicate()) and not cluster.node("node01").drained
+    assert "has undone that drain" in "".join(command.communicate()) and not cluster.node("node01").drained

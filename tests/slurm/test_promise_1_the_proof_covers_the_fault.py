@@ -101,7 +101,7 @@ def test_a_lower_level_runs_what_is_owed_and_says_so_unless_it_is_forced(cluster
     assert steps(cluster["node01"]) == ["-r 3", "-r 3"]
 
     assert result(cluster, "--level", "1", "--force") == "resumed"
-    assert any("without the -r 3 that it owed" in event for event in helpers.events(cluster))
+    assert any("although the fault requires -r 3" in event for event in helpers.events(cluster))
 
 
 def test_mig_does_not_stand_in_for_a_diag_test_that_failed(cluster):

@@ -117,7 +117,7 @@ def test_an_unknown_result_is_retried_later_and_not_for_ever(node):
     assert result(node) == "unknown"  # which a person may do, and which starts the count again
     tend_until_quiet(node)
     assert steps(node["node01"]).count("-r 3") == 4
-    assert "waiting: 3 attempts have proved nothing" in reason(node)
+    assert "waiting: 3 attempts were inconclusive" in reason(node)
 
 
 def test_recovery_waits_for_jobs_and_names_them_when_that_takes_too_long(node):
@@ -255,7 +255,7 @@ def test_a_reboot_that_did_not_happen_uses_up_no_rung(node):
     heal(node, "xid79")
     assert steps(node["node01"]) == []
     assert events(node, "repair") == ["rebooting"] * 2
-    assert reason(node).endswith("waiting: 2 attempts have proved nothing; needs reboot")
+    assert reason(node).endswith("waiting: 2 attempts were inconclusive; needs reboot")
 
 
 def test_rma_criteria_that_only_a_diag_shows_hold_the_node_too(node):

@@ -50,12 +50,12 @@ def test_a_finding_whose_figures_change_is_not_written_again():
 @pytest.mark.parametrize(
     ("reason", "mode", "step"),
     [
-        ("hot gpu3 95 C; needs retest", "live", "check the cooling and the power supply of gpu3; recovery is unattended"),
+        ("hot gpu3 95 C; needs retest", "live", "check the cooling and the power supply of gpu3; recovery is automatic"),
         ("ib mlx5_2/1 is down; waiting: x; needs retest", "live", "check the cable and the switch port of mlx5_2/1, then gpuhc requalify {node}"),
-        ("xid119 gpu1 x; needs reset", "live", "none: recovery is unattended"),
-        ("xid119 gpu1 x; needs reset", "paused", "gpuhc unpause {node}; recovery is unattended"),
-        ("xid119 gpu1 x; needs reset", "broken", "mend what gpuhc doctor {node} shows; recovery is unattended"),
-        ("held: no repair is left; fault: xid79 gpu1 x; tried reboot; needs replacement", "live", "cut its power, and reseat or replace gpu1, then gpuhc requalify --force {node}"),
+        ("xid119 gpu1 x; needs reset", "live", "none: recovery is automatic"),
+        ("xid119 gpu1 x; needs reset", "paused", "gpuhc unpause {node}; recovery is automatic"),
+        ("xid119 gpu1 x; needs reset", "broken", "fix the problems that gpuhc doctor {node} shows; recovery is automatic"),
+        ("held: no repair is left; fault: xid79 gpu1 x; tried reboot; needs replacement", "live", "power it off, and reseat or replace gpu1, then gpuhc requalify --force {node}"),
         ("held: no test covers AMD GPUs; fault: amdgpu x; needs reboot", "live", "reboot it and test it with AMD's tools, then gpuhc resume {node}"),
         ("held: maintenance 0a: its command failed; needs gpuhc resume", "live", "read gpuhc history {node}, then run the same gpuhc maintain with --retry"),
         ("held: a; held: b; needs gpuhc resume", "paused", "gpuhc resume {node}, once for each of its 2 holds, when you are ready"),

@@ -110,7 +110,7 @@ def test_work_on_another_nodes_host_is_no_stall(process, why):
 
 def test_a_node_that_works_or_cannot_tell_stops_the_examination():
     assert doubt(still=0) == "it has moved data on a"
-    assert doubt(watched=False, still=None) == "a cannot tell what it does there"
+    assert doubt(watched=False, still=None) == "its activity on a cannot be measured"
     assert stalls.doubt({"a": Look(still=400), "b": Look(still=AFTER)}, {}, AFTER).retry_in == 200
 
 
@@ -144,10 +144,10 @@ def test_only_the_exact_words_ask_for_anything(comment, wish):
         ("requeue", {}, None),
         ("cancel", {"is_batch": False, "may_requeue": False, "is_at_limit": True}, None),
         ("cancel", {"stall": Stall(AFTER, is_certain=False)}, "the stall is not certain"),
-        ("requeue", {"is_batch": False}, "it is no batch job"),
+        ("requeue", {"is_batch": False}, "it is not a batch job"),
         ("requeue", {"may_requeue": False}, "it has --no-requeue"),
         ("requeue", {"is_at_limit": True}, "it has had all the requeues that this cluster allows"),
-        ("kill", {}, "on_hang in its comment is none of off, tell, requeue, cancel"),
+        ("kill", {}, "on_hang in its comment must be one of off, tell, requeue, cancel"),
     ],
 )
 def test_a_job_gets_what_it_asked_for_or_hears_why_not(asked, changes, why_not):

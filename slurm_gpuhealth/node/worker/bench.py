@@ -121,7 +121,9 @@ class _Service:
         started, seen = time.time(), self._look("deep")
         more = accept.surroundings(self._node, seen) if self._errand["surroundings"] else []
         self._keep(Observation(more))
-        old = [confirmation.downgrade(f, "an open fault from before") for f in self._faults() if f.key in self._known]
+        old = [
+            confirmation.downgrade(f, "a fault that was already open") for f in self._faults() if f.key in self._known
+        ]
         entries = [Entry.judged(self._errand["name"], [*seen.findings, *more, *old], started, time.time())]
         entries += [
             Entry(f"{entries[0].name}: {f.check}", Grade.SKIPPED, f.summary) for f in more if f.code == "skipped"
@@ -244,7 +246,7 @@ class _Service:
                 self._box.answer(errand, work[errand["kind"]]())
                 self._active.store(detail="waiting for the others")
             time.sleep(_POLL)
-        raise RunEnded(outcomes.unproven("the head node fell silent"))
+        raise RunEnded(outcomes.unproven("the head node sent nothing within load.head_timeout"))
 
 
 def serve(active: ActiveRun) -> None:

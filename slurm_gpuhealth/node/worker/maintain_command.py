@@ -34,7 +34,7 @@ def _run(change: Change, log: str) -> str:
         child.signal(signal.SIGTERM)
         child.wait(Deadline.after(_TIME_TO_STOP))
         child.close()
-        return f"its command was stopped after {change.timeout:g} s, at --timeout"
+        return f"its command was stopped after {change.timeout:g} s, the limit of --timeout"
     if not (code := child.close().code):
         return ""
     return f"its command exited with {code}" if code > 0 else f"its command was killed by signal {-code}"

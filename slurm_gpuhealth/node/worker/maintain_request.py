@@ -55,14 +55,14 @@ def _report_from_head(remembered: str, incident: Incident | None) -> Report:
     """Report on a node that knows nothing of a change which the head node has started on it."""
     if remembered == Command.SUCCEEDED and not incident:
         return Report(Verdict.RESUMED, Command.SUCCEEDED, earlier=True)
-    why = "it has lost its store since the change began on it"
-    advice = f"gpuhc requalify it if it has been changed, or else {reports.RETRY}"
+    why = "it has lost its gpuhc database since the change began, so the result is not known"
+    advice = f"if the change was made, run gpuhc requalify on it; otherwise {reports.RETRY}"
     return Report(Verdict.UNKNOWN, Command(remembered), why, advice, counts=incident is not None, earlier=True)
 
 
 def _why_skip(node: Node, record: Record, incident: Incident | None, state: NodeState) -> Outcome | None:
     if node.paused:
-        return reports.skipped(outcomes.PAUSED.why, f"gpuhc unpause it, then {reports.CONTINUE}")
+        return reports.skipped(outcomes.PAUSED.why, f"run gpuhc unpause on it, then {reports.CONTINUE}")
     if busy := [run for run in node.store.unfinished_runs() if not run.request.unattended]:
         return reports.skipped(f"it is busy with work that {busy[0].request.by} started")
     if is_locked(node.path(f"{tasks.MAINTAIN.lock}.lock")):

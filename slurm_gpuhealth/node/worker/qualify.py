@@ -141,7 +141,7 @@ def _demand_all_gpus(active: ActiveRun, seen: Observation, state: NodeState) -> 
         raise RunEnded(outcomes.NO_GPU._replace(advice=f"gpuhc resume {node.name}"))
     incident, instances = node.store.incident(), {gpu.gpu.pci: len(gpu.gpu.mig_uuids) for gpu in seen.gpus}
     if incident and any(instances.get(pci) != count for pci, count in incident.mig):
-        advice = "make the instances again, or set recovery.after_repair"
+        advice = "create the MIG instances again, or set recovery.after_repair"
         raise RunEnded(outcomes.unproven("its MIG layout is not as it was before the repair", advice=advice))
     # What the node has learned by itself may date from after a GPU or an instance went missing.
     devices = sum(len(gpu.gpu.mig_uuids) if gpu.mig_enabled else 1 for gpu in seen.gpus)
@@ -159,9 +159,9 @@ def _announce(active: ActiveRun, what: str) -> None:
 def _remark_on_level(active: ActiveRun, level: int) -> None:
     asked, owed = active.run.request.level, proof.level_owed(proof.faults_of(active.node.store.incident()))
     if asked and level > asked:
-        active.remark(f"-r {level} ran in place of -r {asked}, as the fault showed at that level", "request")
+        active.remark(f"-r {level} ran in place of -r {asked}, because the fault appeared at that level", "request")
     elif level < owed:
-        active.remark(f"{active.run.request.by} forced -r {level}, without the -r {owed} that it owed", "request")
+        active.remark(f"{active.run.request.by} forced -r {level}, although the fault requires -r {owed}", "request")
 
 
 def _active_tests(active: ActiveRun, lock: Lock, gpus: Sequence[GpuReading]) -> tuple[list[Finding], Proof]:
@@ -253,7 +253,7 @@ def _test_host(active: ActiveRun, *, without_gpus: bool) -> None:
     active.store(detail="passive checks")
     seen = passive_checks(active, last=True, without_gpus=without_gpus)
     _demand_put_back(active, seen)
-    skipped = Finding("diag", Status.OK, "no fault called for a test of the GPUs", code="skipped")
+    skipped = Finding("diag", Status.OK, "the GPUs were not tested, because no fault required it", code="skipped")
     findings = [*(f for f in seen.findings if f.code != "skipped"), *([] if without_gpus else [skipped])]
     _store_proof(active, findings, Proof(has_no_gpus=without_gpus))
 
@@ -265,7 +265,7 @@ def test(active: ActiveRun) -> None:
     if pairs.owes_a_test(incident):
         raise RunEnded(outcomes.no_pair_test(node.name))
     if fault := proof.owes_a_reboot(incident, node.boot_id):
-        advice = f"reboot it and requalify again, or mend it by hand and run gpuhc resume {node.name}"
+        advice = f"reboot it and requalify again, or fix it by hand and run gpuhc resume {node.name}"
         raise RunEnded(outcomes.unproven(f"its {fault.tag} fault lasts until a reboot", advice=advice))
     without_gpus = passive.has_no_gpus(node, state)
     if without_gpus or not (request.level or proof.needs_gpu_tests(incident)):

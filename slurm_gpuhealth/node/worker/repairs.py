@@ -36,7 +36,7 @@ def _why_not(active: ActiveRun, repair: Remedy, incident: Incident, state: NodeS
     if repair in recovery.allowed_repairs(node):
         return None
     if repair in node.config.recovery.repairs:
-        return "it would destroy the MIG layout, and no recovery.after_repair makes that again"
+        return "it would destroy the MIG layout, and no recovery.after_repair is set to restore it"
     return "recovery.repairs does not allow it"
 
 
