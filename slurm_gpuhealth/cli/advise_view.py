@@ -28,7 +28,7 @@ def _seconds(seconds: float) -> str:
 
 
 def _history(known: Known) -> str:
-    rate, where = known.rate, "the archive" if known.origin == ARCHIVE else "root's summary"
+    rate, where = known.rate, "the archive" if known.origin == ARCHIVE else "failure-rate.json"
     day = time.strftime("%F", time.localtime(rate.as_of))
     return f"{counted(rate.failures, 'failure')} in {counted(rate.node_days, 'node-day')} ({where}, as of {day})"
 
@@ -37,12 +37,15 @@ def _source(mtbf: Mtbf, known: Known | None, percent: str) -> str:
     if mtbf.source == advice.GIVEN:
         return "From --mtbf."
     if not known:
-        return f"From a published rate: {_META}. No history of this fleet is at hand; root's gpuhc report gathers it."
+        return (
+            f"From a published rate: {_META}. "
+            "No history of this fleet is available; it is collected when root runs gpuhc report."
+        )
     rate = f"{mtbf.failures_per_1000_node_days:.3g} per 1,000 node-days"
     if mtbf.source == advice.FLEET:
         return f"From this fleet: {_history(known)}, which is {rate}."
     if mtbf.source == advice.PUBLISHED:
-        return f"From a published rate: {_META}. This fleet's history is too thin: {_history(known)}."
+        return f"From a published rate: {_META}. This fleet's history has too few failures: {_history(known)}."
     return (
         f"From this fleet's {percent} limit, {rate}. Its {_history(known)} are too few for an estimate, "
         f"but rule out the published {_META}."
@@ -88,7 +91,8 @@ def _spares(made: Advice, known: Known | None, percent: str) -> list[str]:
 def _pool(pool: Pool, percent: str) -> list[str]:
     whole = f"{pool.spares:,} for {counted(pool.serves, 'node')}"
     each = f": {pool.per_block:,} in each block of {pool.block_size:,}" if pool.block_size else ""
-    return [f"{whole}{each}, enough {percent} of the time", "The size of the reservation jobs.spares, for all jobs."]
+    use = "Put this many nodes in the jobs.spares reservation, which all jobs share."
+    return [f"{whole}{each}, enough {percent} of the time", use]
 
 
 def text(job: Job, made: Advice, known: Known | None, confidence: float, pool: Pool | None = None) -> str:

@@ -10,6 +10,7 @@ from slurm_gpuhealth.cli.speeds import Speed, cells, print_speeds
 from slurm_gpuhealth.errors import UsageError
 from slurm_gpuhealth.model.findings import Finding, worst
 from slurm_gpuhealth.model.readings import Port
+from slurm_gpuhealth.model.text import counted
 from slurm_gpuhealth.node import check as flow
 
 
@@ -82,7 +83,7 @@ def check(
             **(checked.load or {}),
         )
     else:
-        print(f"{settings.node}: {status} ({len(checked.gpus)} GPUs, level {level})")
+        print(f"{settings.node}: {status} ({counted(len(checked.gpus), 'GPU')}, level {level})")
         print_findings(findings)
         if checked.load:
             _print_speeds(checked.load["speeds"], findings)

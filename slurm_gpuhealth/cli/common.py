@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, NoReturn, TypeVar
@@ -91,6 +92,16 @@ def parsed(option: str, parser: Parser[T], value: object) -> T:
         return parser(value)
     except ValueError as error:
         raise UsageError(f"{option}: {error}") from None
+
+
+def check_job_id(name: str) -> None:
+    if not re.fullmatch(r"[0-9]{1,10}([_+][0-9]{1,10})?", name):
+        raise UsageError(f"{one_line(name, 40)!r} is not a job id; write one such as 4711")
+
+
+def require_nodes(nodes: Sequence[str] | None, partition: str | None) -> None:
+    if not (nodes or partition):
+        raise UsageError("say which nodes: name them, as in node[01-08], or give --partition")
 
 
 def print_json(**fields: object) -> None:

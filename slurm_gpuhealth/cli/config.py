@@ -99,7 +99,7 @@ def show(
     file = ConfigFile(find(config or context.obj), strict=False)
     name, *others = expand([node]) if node else [ask_slurm(file) or node_name()]
     if others:
-        raise UsageError("name one node")
+        raise UsageError("config show prints the settings of one node; name one node, or none for this one")
     blocks = file.blocks_for(name, _definition(file, name, is_here=not node))
     if mistakes := [mistake for block in blocks for mistake in block.mistakes]:
         raise ConfigError(f"{file.file}: {mistakes[0]}")

@@ -65,7 +65,7 @@ def _show_going_live(summary: Summary) -> None:
         rows = {n: (f.effect, (f.reason or "").removeprefix(PREFIX), f.detail) for n, f in summary.going_live.items()}
         common.print_by_node(("EFFECT", "FAULT", "DETAIL"), rows)
     if Effect.HELD_BACK in effects and Effect.DRAINS in effects:
-        print("The places under the fleet limit go to the nodes that check first, which may be others than shown.")
+        print("Nodes drain in the order of their health checks until the fleet limit, so the list may differ.")
 
 
 def show(summary: Summary) -> None:

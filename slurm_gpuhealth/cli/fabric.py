@@ -6,6 +6,7 @@ import typer
 
 from slurm_gpuhealth.cli import common
 from slurm_gpuhealth.cli.head import DrainOption, bench_nodes_of, drained_now, named_nodes
+from slurm_gpuhealth.cli.speeds import rounds_as_json
 from slurm_gpuhealth.config.load import node_name
 from slurm_gpuhealth.config.schema import LOAD_DURATION
 from slurm_gpuhealth.fleet.fabric import Fabric, Surveyed
@@ -42,10 +43,7 @@ def fabric(
             }
             for name, (f, speed) in surveyed.verdicts.items()
         ]
-        rounds = [
-            [{"nodes": t.pair, "speed": t.speed, "problem": t.problem} for t in trials] for trials in surveyed.rounds
-        ]
-        common.print_json(status=overall, nodes=listed, rounds=rounds)
+        common.print_json(status=overall, nodes=listed, rounds=rounds_as_json(surveyed.rounds))
     else:
         _print(surveyed, drained)
     common.leave(overall)

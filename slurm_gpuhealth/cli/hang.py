@@ -1,15 +1,12 @@
 from __future__ import annotations
 
-import re
 from typing import Annotated
 
 import typer
 
 from slurm_gpuhealth.cli import common
-from slurm_gpuhealth.errors import UsageError
 from slurm_gpuhealth.fleet.hang import diagnose
 from slurm_gpuhealth.hang.facts import Diagnosis, Verdict
-from slurm_gpuhealth.model.text import one_line
 
 
 def _show(name: str, diagnosis: Diagnosis) -> None:
@@ -30,8 +27,7 @@ def hang(
     as_json: common.JsonOption = False,
 ) -> None:
     """Say whether a running job has stalled, and name the rank that it waits for. Its owner can run it."""
-    if not re.fullmatch(r"[0-9]{1,10}([_+][0-9]{1,10})?", name):
-        raise UsageError(f"{one_line(name, 40)!r} is no job id; write one such as 4711")
+    common.check_job_id(name)
     file = common.readable_config(context, config)
     job, diagnosis = diagnose(common.slurm_for(file), file, name, seconds)
     if as_json:

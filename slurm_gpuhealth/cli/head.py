@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from slurm_gpuhealth.cli.common import warn
+from slurm_gpuhealth.cli.common import require_nodes, warn
 from slurm_gpuhealth.cli.progress import ProgressDisplay
 from slurm_gpuhealth.config.load import node_name
 from slurm_gpuhealth.errors import UsageError
@@ -28,8 +28,7 @@ def head_archive(transport: Transport) -> AbstractContextManager[Archive]:
 
 
 def named_nodes(transport: Transport, nodes: list[str] | None, partition: str | None) -> list[NodeState]:
-    if not (nodes or partition):
-        raise UsageError("say which nodes: name them, as in node[01-08], or give --partition")
+    require_nodes(nodes, partition)
     administrator(transport.slurm)
     return select(transport.slurm, nodes or (), partition)
 

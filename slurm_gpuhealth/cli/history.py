@@ -187,7 +187,7 @@ def history(
     if as_json and as_csv:
         raise UsageError("--json and --csv do not go together; choose one")
     if summary and (not dry_run or as_csv or serial is not None):
-        raise UsageError("--summary needs --dry-run, and goes with neither --csv nor --serial")
+        raise UsageError("--summary needs --dry-run, and cannot be used with --csv or --serial")
     if serial is not None:
         serial = checked_serial(serial)
     start = None if since is None else _start(since)
@@ -197,8 +197,8 @@ def history(
     period = f" since {clock(start)}" if start else ""
     is_of_others = nodes or serial or partition is not None
     if found := None if is_of_others else _from_here(ConfigFile(find(config or context.obj), strict=False), wanted):
-        nothing = f"This node has no such event{period}. For other nodes, name them or give --partition."
+        nothing = f"This node has recorded no matching event{period}. For other nodes, name them or give --partition."
     else:
         found = _from_nodes(common.connect(context, config), nodes or (), partition, serial, wanted)
-        nothing = f"Nothing is recorded{period}." if is_of_others else f"No node has such an event{period}."
+        nothing = f"Nothing is recorded{period}." if is_of_others else f"No node has recorded a matching event{period}."
     common.leave(_list(found, wanted, nothing, as_json, as_csv))

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from statistics import fmean
@@ -29,7 +28,7 @@ def _look_up(config: Config, name: str) -> tuple[int, JobState | None, list[JobR
     with suppress(SlurmError):  # the records need no controller
         state = Jobs(Slurm.for_command(config, Deadline.after(15))).find(name)
     if not state and not name.isdecimal():
-        raise UsageError(f"Slurm does not show job {name}; give its own number, which sacct shows as JobIDRaw")
+        raise UsageError(f"Slurm does not show job {name}; give its plain job id, which sacct shows as JobIDRaw")
     number, folder = state.id if state else int(name), config.jobs.record_dir
     if not folder:
         raise UsageError("this cluster publishes no records of jobs; an administrator can set jobs.record_dir")
@@ -81,8 +80,7 @@ def job(
     as_json: common.JsonOption = False,
 ) -> None:
     """Say whether the hardware or the program failed a job. Its owner can run it."""
-    if not re.fullmatch(r"[0-9]{1,10}([_+][0-9]{1,10})?", name):
-        raise UsageError(f"{one_line(name, 40)!r} is no job id; write one such as 4711")
+    common.check_job_id(name)
     number, state, made = _look_up(common.own_config(context, config), name)
     status = worst(run.lead.verdict.status for run in made)
     if as_json:

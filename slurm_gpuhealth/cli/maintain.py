@@ -61,8 +61,7 @@ def maintain(
 
     After Ctrl-C, the same command continues. No node runs its command twice.
     """
-    if not (nodes or partition):
-        raise UsageError("say which nodes: name them, as in node[01-08], or give --partition")
+    common.require_nodes(nodes, partition)
     change = _change(run, reboot, name, timeout, include_held)
     transport = common.connect(context, config)
     by = administrator(transport.slurm)

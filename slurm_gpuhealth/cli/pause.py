@@ -7,7 +7,6 @@ import typer
 from slurm_gpuhealth.cli import common
 from slurm_gpuhealth.cli.overrides import Nodes, report
 from slurm_gpuhealth.config import values
-from slurm_gpuhealth.errors import UsageError
 from slurm_gpuhealth.fleet import overrides
 from slurm_gpuhealth.fleet.selection import administrator, select
 
@@ -28,10 +27,7 @@ def pause(
     as_json: common.JsonOption = False,
 ) -> None:
     """Keep gpuhc's hands off nodes, for maintenance. That lasts across reboots, until the time is up."""
-    try:
-        seconds = values.duration(1, _LONGEST, ", which is 90 days")(length)
-    except ValueError as error:
-        raise UsageError(f"--for: {error}") from None
+    seconds = common.parsed("--for", values.duration(1, _LONGEST, ", which is 90 days"), length)
     _send(context, nodes, seconds, config, as_json)
 
 

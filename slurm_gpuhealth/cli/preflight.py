@@ -8,6 +8,7 @@ import typer
 
 from slurm_gpuhealth.checks import speed
 from slurm_gpuhealth.cli import common
+from slurm_gpuhealth.cli.speeds import rounds_as_json
 from slurm_gpuhealth.config.load import node_name
 from slurm_gpuhealth.config.schema import LOAD_DURATION
 from slurm_gpuhealth.errors import UsageError
@@ -68,11 +69,8 @@ def preflight(
     status = worst(node.status for node in survey.nodes.values())
     if as_json:
         listed = [_to_json(name, node) for name, node in survey.nodes.items()]
-        rounds = [
-            [{"nodes": t.pair, "speed": t.speed, "problem": t.problem} for t in trials] for trials in survey.rounds
-        ]
         exclude = fold(survey.bad) if survey.bad else ""
-        common.print_json(status=status, job=job, exclude=exclude, nodes=listed, rounds=rounds)
+        common.print_json(status=status, job=job, exclude=exclude, nodes=listed, rounds=rounds_as_json(survey.rounds))
     else:
         _print(survey, job, status)
     common.leave(status)

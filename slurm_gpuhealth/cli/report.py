@@ -84,11 +84,11 @@ def _warn_of(found: Sequence[gaps.Gap]) -> None:
 
 def _refuse_conflicts(as_json: bool, output: str | None, csv: str | None, summary: bool) -> None:
     if as_json and output == "-":
-        raise UsageError("--json and --output - both want stdout; give --output a file")
+        raise UsageError("--json and --output - both print to stdout; give --output a file")
     if csv is not None and (as_json or output):
-        raise UsageError("--csv prints to stdout, and goes with neither --json nor --output")
+        raise UsageError("--csv prints to stdout, so it cannot be used with --json or --output")
     if summary and (as_json or csv is not None or output == "-"):
-        raise UsageError("--summary prints to stdout, and goes with none of --json, --csv and --output -")
+        raise UsageError("--summary prints to stdout, so it cannot be used with --json, --csv or --output -")
 
 
 def _periods(since: str | None, week: str | None, month: str | None, now: float) -> tuple[Period, Period]:
@@ -158,7 +158,7 @@ def report(
         if errors:
             name, problem = next(iter(errors.items()))
             silent = one_line(fold(errors), 200)
-            warn(f"no answer from {silent} ({name}: {problem}); the report has what the archive knows")
+            warn(f"no answer from {silent} ({name}: {problem}); the report uses their archived history")
         if made and summary:
             print(text.render(made))
         elif made and path:

@@ -28,7 +28,7 @@ def rma(
 ) -> None:
     """Collect what a vendor asks for. That is serials, versions, a timeline, XIDs, diag output and a bug report."""
     if node is None and serial is None:
-        raise UsageError("say what it is for: name a node, or give --serial")
+        raise UsageError("say which GPUs the RMA is for: name a node, or give --serial")
     if gpu is not None and serial is not None:
         raise UsageError("--gpu and --serial do not go together; choose one")
     serial = serial if serial is None else checked_serial(serial)

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import sys
 from typing import Annotated
 
 import typer
@@ -23,7 +22,7 @@ def _print(test: run.Selftest) -> None:
     for query, error, numbers in gpus.unanswered(test.trial):
         alike.setdefault((",".join(map(str, numbers)), error), []).append(query)
     if alike:
-        print("\nQueries that NVML did not answer. Every model lacks some:")
+        print("\nQueries that NVML did not answer. It is normal for a GPU model to lack a few:")
         common.print_table(("GPUS", "ERROR", "QUERIES"), ((*key, ", ".join(names)) for key, names in alike.items()))
     if test.findings:
         print("\nWhat the readings show. This does not count toward the exit code; gpuhc check judges the node:")
@@ -71,5 +70,5 @@ def selftest(
             if not alike:
                 print("Replaying it does not give these findings. That is a bug in gpuhc; please report it.")
     if problem:
-        print(f"gpuhc: {problem['error']}", file=sys.stderr)
+        common.warn(problem["error"])
     common.leave(status)

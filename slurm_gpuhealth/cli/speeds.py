@@ -1,4 +1,4 @@
-"""Tables of speeds."""
+"""Speeds as tables and as JSON."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 from slurm_gpuhealth.cli.common import print_table
 from slurm_gpuhealth.model.findings import Finding, Status
 from slurm_gpuhealth.model.load import METRICS, figure
+from slurm_gpuhealth.policy.pairs import Trial
 
 Speed = Mapping[str, Any]  # its metric, gpu and value
 MARKS = {Status.WARNING: "*", Status.FAILURE: "!"}
@@ -25,6 +26,10 @@ def cells(speeds: Sequence[Speed], findings: Sequence[Finding] = (), *, typical:
         marks = [MARKS.get(f.status, "") for f in sorted(findings, key=lambda f: -f.status.rank) if metric in f.related]
         found[metric] = figure(median(values) if typical else min(values)) + "".join(marks[:1])
     return found
+
+
+def rounds_as_json(rounds: Sequence[Sequence[Trial]]) -> list[list[dict[str, object]]]:
+    return [[{"nodes": t.pair, "speed": t.speed, "problem": t.problem} for t in trials] for trials in rounds]
 
 
 def _heading(metric: str) -> str:

@@ -31,9 +31,9 @@ def _verdict(found: Comparison) -> tuple[Status, str]:
     if found.world == 1:
         return Status.UNKNOWN, "the run has one rank, and nothing to compare it with"
     if not found.paces:
-        return Status.UNKNOWN, f"too few steps are written yet; it takes {MIN_STEPS} of each rank"
+        return Status.UNKNOWN, f"too few steps are recorded yet; each rank needs {MIN_STEPS}"
     if not found.has_waits:
-        return Status.UNKNOWN, "the timer has seen no collective; give it the model, or use timer.waiting()"
+        return Status.UNKNOWN, "the step timer has seen no collective; pass it the model, or use timer.waiting()"
     if found.missing:
         return Status.UNKNOWN, f"no straggler among the {len(found.paces)} of {found.world} ranks that have step times"
     return Status.OK, "no straggler"
@@ -71,9 +71,9 @@ def stragglers(
 ) -> None:
     """Name the rank and GPU that a training job waits for. Its owner can run it."""
     if not re.fullmatch(r"[0-9]{1,3}(\.[0-9]{1,3})?%", margin) or not float(margin[:-1]):
-        raise UsageError(f"--margin: {one_line(margin, 40)!r} is no share above 0; write one such as 5%")
+        raise UsageError(f"--margin: {one_line(margin, 40)!r} is not a percentage above 0; write one such as 5%")
     if re.fullmatch(r"[0-9]+[_+][0-9]+", job):
-        raise UsageError(f"give the own number of job {job}, which sacct shows as JobIDRaw")
+        raise UsageError(f"give the plain job id of job {job}, which sacct shows as JobIDRaw")
     is_id = re.fullmatch(r"[0-9]{1,10}", job)
     settings = common.readable_config(context, config).for_node(node_name()).jobs
     folder = step_files.find(job, settings.steps_dir) if is_id else job
@@ -97,5 +97,5 @@ def stragglers(
         print(f"Job {job}: {summary}" if is_id else summary)
         _show(found, problems)
         if is_id:
-            print(f"From {one_line(folder, 1000)}, whose name ends with the id of the user who wrote it.")
+            print(f"Read from {one_line(folder, 1000)}. Its name ends with the uid of the user who wrote it.")
     common.leave(status)

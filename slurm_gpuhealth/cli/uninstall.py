@@ -18,16 +18,17 @@ from slurm_gpuhealth.node.install.uninstall import Removal, stand_down
 
 def _show(hooks: list[str], removal: Removal) -> None:
     for hook in hooks:
-        print(f"{hook} now passes through")
+        print(f"{hook} no longer runs gpuhc")
     if removal.stopped:
         print(f"Stopped: {', '.join(removal.stopped)}")
     if removal.comments:
         print(f"Cleared the Comment of {fold(removal.comments)}")
     if removal.drains:
-        print("\nThese stay drained. Once one is sound: scontrol update NodeName=NODE State=RESUME\n")
+        print("\nThese nodes stay drained. To return one: scontrol update NodeName=NODE State=RESUME\n")
         common.print_by_node(("REASON",), {node: (reason,) for node, reason in removal.drains.items()})
     for node, reason in removal.faults.items():
-        print(f"\nSlurm does not show this, and nothing keeps jobs off {node} now: {one_line(reason, 1000)}")
+        fault = one_line(reason, 1000)
+        print(f"\n{node} has a fault that Slurm does not show, and gpuhc no longer keeps jobs off it: {fault}")
     if hooks:
         print("\nKeep the hooks until slurm.conf no longer names them. The config and the history are kept.")
     for problem in removal.problems:
@@ -52,7 +53,7 @@ def uninstall(
     hooks = [] if keep_hooks else disarm(directory)
     removal = stand_down(file, hooks)
     if not hooks and not keep_hooks:
-        removal.problems.append(f"{directory} has no hooks of ours; if they are elsewhere, give --dir")
+        removal.problems.append(f"{directory} has no gpuhc hooks; if they are elsewhere, give --dir")
     status = Status.UNKNOWN if removal.problems else Status.OK
     if as_json:
         listed = {

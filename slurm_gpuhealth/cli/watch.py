@@ -14,7 +14,7 @@ def watch(context: typer.Context, config: ConfigOption = None) -> None:
     settings = node_config(context, config, strict=False)
     if not settings.file:
         raise UsageError(
-            "there is no config, and the watcher must have the hooks' own; run gpuhc setup, or give --config"
+            "the watcher needs the config that the hooks use, and found none; run gpuhc setup, or give --config"
         )
     # A fresh interpreter sheds the command line's imports, which would double its memory.
     argv = process.own_module("node.watch", settings.file, settings.node)

@@ -61,7 +61,9 @@ def test_since_takes_a_duration_or_a_date(sandbox):
     look_once(sandbox)
     for since in ("1h", "2020-01-31"):
         assert report(sandbox.gpuhc("history", "--since", since, "--json", on="node01"))["events"]
-    sandbox.wait(lambda: "no such event since" in sandbox.gpuhc("history", "--since", "1s", on="node01").stdout, "1 s")
+    sandbox.wait(
+        lambda: "no matching event since" in sandbox.gpuhc("history", "--since", "1s", on="node01").stdout, "1 s"
+    )
 
 
 @pytest.mark.parametrize(
