@@ -80,7 +80,10 @@ def _block(table: dict[str, Any], where: str) -> Block:
     for key, single in _key_by_key(table):
         try:
             if block.by_group and key in _NEEDED_FIRST:
-                raise ValueError(f"{where}{key}: a node needs it to learn its partitions and features; use only match")
+                raise ValueError(
+                    f"{where}{key}: cannot be set by partition or feature, because a node needs this key to learn its"
+                    " partitions and features; move it to a block that has only match"
+                )
             for section, given in parse_layer(single, where).items():
                 block.layer.setdefault(section, {}).update(given)
         except ValueError as error:
@@ -117,7 +120,7 @@ def _group_names(table: dict[str, Any], key: str, where: str) -> tuple[str, ...]
     names = table.pop(key)
     names = names if isinstance(names, list) else [names]
     if not names or not all(isinstance(name, str) and re.fullmatch(r"[^\s,&|*\[\]]+", name) for name in names):
-        raise ValueError(f'{where}{key}: must be a name, or a list such as ["a", "b"] of which a node needs one')
+        raise ValueError(f'{where}{key}: must be a name, or a list such as ["a", "b"], which matches a node with any of them')
     return tuple(names)
 
 

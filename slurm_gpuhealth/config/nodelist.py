@@ -56,7 +56,7 @@ class NodeList:
         stray = re.sub(_NAME, "", text).replace(",", "").split()
         if stray:
             unmatched = stray[0][0] in "[]"
-            raise ValueError("its brackets do not match" if unmatched else f"it holds {stray[0][0]!r}")
+            raise ValueError("its brackets do not match" if unmatched else f"it contains {stray[0][0]!r}")
         self._written: list[str] = re.findall(_NAME, text)
         self._patterns: list[list[_Part]] = []
         for name in self._written:

@@ -50,7 +50,9 @@ def read_small(file: str, *, trusted: bool = False) -> str:
 def parse_toml(text: str) -> dict[str, Any]:
     if not text.strip("\0 \t\n"):
         # Read as valid, it would turn dry_run off.
-        raise ValueError("it is empty, as after a failed copy; restore it, or write dry_run = false for the defaults")
+        raise ValueError(
+            "it is empty, perhaps after a failed copy; restore it, or write dry_run = false in it to use the defaults"
+        )
     try:
         return tomllib.loads(text)
     except RecursionError:

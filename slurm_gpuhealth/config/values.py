@@ -103,7 +103,7 @@ def path(value: object) -> str:
     if not isinstance(value, str) or not value.startswith("/") or not value.isprintable():
         raise _wrong(value, "an absolute path", 'write one that starts with "/", in quotes')
     if other := re.search(r"\{(?!node\})[^}]*\}", value):
-        raise _wrong(other[0], "a placeholder", "the only one is {node}")
+        raise _wrong(other[0], "a known placeholder", "the only one is {node}")
     return value
 
 
@@ -152,7 +152,7 @@ def port(value: object) -> str:
     """Parse a network port's name, also in NCCL's form mlx5_0:1. A device alone means its port 1."""
     found = isinstance(value, str) and re.fullmatch(r"([A-Za-z0-9][\w.-]{0,62})(?:[/:]([1-9][0-9]{0,3}))?", value)
     if not found:
-        raise _wrong(value, "a port", 'list each by its name, as in ["mlx5_0", "mlx5_1/2"]')
+        raise _wrong(value, "a network port", 'list each by its name, as in ["mlx5_0", "mlx5_1/2"]')
     return f"{found[1]}/{found[2] or 1}"
 
 
@@ -174,13 +174,13 @@ def command(value: object) -> tuple[str, ...]:
 
 def share(value: object) -> float:
     if not isinstance(value, str) or not re.fullmatch(r"[0-9]{1,2}(\.[0-9]+)?%", value) or not float(value[:-1]):
-        raise _wrong(value, "a share", 'write one such as "10%"')
+        raise _wrong(value, "a percentage above 0 and below 100", 'write one such as "10%"')
     return float(value[:-1]) / 100
 
 
 def variable(value: object) -> str:
     if not isinstance(value, str) or not re.match(r"[A-Za-z_][A-Za-z0-9_]*=", value) or not value.isprintable():
-        raise _wrong(value, "a variable", 'write one such as "NCCL_IB_HCA=mlx5"')
+        raise _wrong(value, "an environment variable", 'write one such as "NCCL_IB_HCA=mlx5"')
     return value
 
 
@@ -207,7 +207,7 @@ def count_or_share(value: object) -> int | str:
         return value
     if isinstance(value, str) and re.fullmatch(r"(100|[0-9]{1,2}(\.[0-9]+)?)%", value):
         return value
-    raise _wrong(value, "a count or a share", 'write one such as 4 or "10%"')
+    raise _wrong(value, "a count or a percentage", 'write one such as 4 or "10%"')
 
 
 def secret(parser: Parser[T], wanted: str) -> Parser[T]:
@@ -227,5 +227,5 @@ def _url_or_file(value: object) -> str:
 
 
 url_or_file = secret(
-    _url_or_file, "a URL that starts with https:// or http://, or the absolute path of a file with one"
+    _url_or_file, "a URL that starts with https:// or http://, or the absolute path of a file that contains the URL"
 )

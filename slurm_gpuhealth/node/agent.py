@@ -32,6 +32,7 @@ _FOLLOW_TIME = 300
 _RESULT_KEEPS = 3600
 _WORKER_STARTS = 90  # at the next health check, where the Prolog cannot start it
 _DRY_RUN = "dry_run is on, so nothing was done"
+_REQUEST_LOST = "the node has lost its store, and the request with it; run the command again"
 _SPEAKING = threading.Lock()
 
 
@@ -67,7 +68,7 @@ def _run_to_follow(node: Node, request: Request) -> Run | None:
     running = runs[-1].request
     if RunKind.BENCH in (request.kind, running.kind):
         what = "gpuhc bench or fabric" if running.kind is RunKind.BENCH else "a requalification"
-        raise UsageError(f"it is busy with {what} that {running.by} started")
+        raise UsageError(f"the node is busy with {what} that {running.by} started")
     if request.is_served_by(running):
         return runs[-1]
     if not running.unattended:
@@ -122,7 +123,7 @@ def _start_worker(node: Node, asked: dict[str, Any]) -> None:
 
 def _run(node: Node, asked: dict[str, Any]) -> Run:
     if (run := node.store.run(asked["id"])) is None:
-        raise UsageError(_DRY_RUN if node.config.dry_run else "the node has lost its store, and the request with it")
+        raise UsageError(_DRY_RUN if node.config.dry_run else _REQUEST_LOST)
     return run
 
 
@@ -146,7 +147,9 @@ def _errand(node: Node, asked: dict[str, Any]) -> None:
                 return
             patience = Deadline.after(2)
         elif patience.expired:
-            raise UsageError("its worker is not running; check Prolog= in slurm.conf, and read the node's gpuhc log")
+            raise UsageError(
+                "gpuhc's worker is not running on the node; check Prolog= in slurm.conf, and read the node's gpuhc log"
+            )
         time.sleep(0.2)
     _say(answer=answer)
 
@@ -288,7 +291,7 @@ def main(config_file: str, name: str, request: str) -> None:
     asked = json.loads(request)
     try:
         if asked["protocol"] != protocol.VERSION or asked["op"] not in _OPERATIONS:
-            raise UsageError("the node runs another release of gpuhc; install the same one on both")
+            raise UsageError("the node runs another release of gpuhc; install the same one as on this machine")
         # An override or a read must work whatever is wrong in the node's block. No test or change starts on half of it.
         file, lenient = ConfigFile(find(config_file), strict=False), asked["op"] not in ("submit", "maintain")
         node = Node(file.on_node(name, despite_mistakes=lenient), "agent", strict=True)

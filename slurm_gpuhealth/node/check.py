@@ -41,7 +41,8 @@ def find_suite(config: Config, name: str) -> Suite:
     for suite in config.suites:
         if suite.name == name:
             return suite
-    raise UsageError(f"there is no suite {one_line(name, 60)!r}; there are {', '.join(s.name for s in config.suites)}")
+    names = ", ".join(suite.name for suite in config.suites)
+    raise UsageError(f"there is no suite {one_line(name, 60)!r}; the suites are {names}")
 
 
 def check(config: Config, level: int, wanted: Sequence[str], suite: Suite | None = None) -> Checked:
@@ -152,7 +153,7 @@ def _diag(
     mig = any(gpu.mig_enabled for gpu in present)
     readings = [gpu for gpu in present if gpu.gpu in gpus and "handle" not in gpu.errors and gpu.gpu.uuid]
     held = {uuid: job.id for job in running.listed(node) for uuid in job.gpus} if level > 1 or mig else {}
-    busy = [unknown("diag", f"not tested: job {held[g.uuid]} holds it", g) for g in gpus if g.uuid and g.uuid in held]
+    busy = [unknown("diag", f"not tested: job {held[g.uuid]} is using it", g) for g in gpus if g.uuid and g.uuid in held]
     readings = [gpu for gpu in readings if gpu.gpu.uuid not in held]
     if not readings:
         return busy or ([] if having(Status.FAILURE, found) else [unknown("diag", "there is no GPU to test")])

@@ -60,7 +60,9 @@ def migrate(db: sqlite3.Connection, steps: Sequence[Sequence[str]] = MIGRATIONS)
         db.execute("BEGIN IMMEDIATE")
         version = _version(db)
         if version > len(steps):
-            raise StoreError(f"it has schema {version} and this release knows {len(steps)}; upgrade gpuhc")
+            raise StoreError(
+                f"a later release wrote it (schema {version}, and this release knows {len(steps)}); upgrade gpuhc"
+            )
         for step in steps[version:]:
             for statement in step:
                 db.execute(statement)

@@ -40,7 +40,7 @@ def _options(args: list[str], letters: str) -> tuple[dict[str, list[str]], list[
     for flag, value in pairs:
         given.setdefault(flag[1], []).append(value)
     if "0" in given:
-        raise NotConverted("with -0 it never fails, and in gpuhc it would drain the node")
+        raise NotConverted("with -0 it never fails in NHC, but in gpuhc it would drain the node")
     return given, rest
 
 
@@ -112,7 +112,10 @@ def _disk_space(is_free_space: bool, args: list[str]) -> Converted:
     host: dict[str, Any] = {"writable": [path]}
     if is_free_space and not limit.endswith("%"):
         host["min_free"] = f"{_bytes(limit) // 1000}KB"
-    difference = "it must be writable; it is full below the one host.min_free, or with no inodes left"
+    difference = (
+        "the path must be writable, and counts as full below host.min_free (one limit for all paths)"
+        " or with no inodes left"
+    )
     return Converted({"host": host}, [difference, "a full disk only warns, unless you set host.drain_when_full"])
 
 
@@ -150,7 +153,7 @@ def _service(args: list[str]) -> Converted:
         raise NotConverted("it does not name one service")
     differences = [f"gpuhc asks systemd for the unit {names[0]}, and does not look for a process"]
     if given.keys() & set("Srce"):
-        differences.append("it drains the node, and does not start the service")
+        differences.append("gpuhc drains the node, and does not start the service")
     return Converted({"host": {"services": names}}, differences)
 
 
@@ -173,7 +176,7 @@ def _command_status(args: list[str]) -> Converted:
 def _file_test(args: list[str]) -> Converted:
     flags, paths = [word for word in args if word.startswith("-")], [word for word in args if not word.startswith("-")]
     if not flags or not paths or not all(re.fullmatch("-[bcdefghkprsuwxOGLS]", flag) for flag in flags):
-        raise NotConverted("it has a test that sh lacks, or names no file")
+        raise NotConverted("it uses a file test that /bin/sh lacks, or names no file")
     script = _TEST_FILES.replace("FLAGS", " ".join(flags))
     return Converted(_site_check(f"file-{os.path.basename(paths[0])}", ["/bin/sh", "-c", script, "sh", *paths]))
 
@@ -208,7 +211,7 @@ def convert(words: list[str]) -> Converted:
     assignment, *more = words[1:] if words[0] == "export" and words[1:] else words
     variable, is_set, value = assignment.partition("=")
     if not is_set:
-        raise NotConverted("gpuhc has no such check; write a site check, or leave this line to a chained NHC")
+        raise NotConverted("gpuhc has no such check; write a site check, or keep this line and run NHC beside gpuhc")
     if variable == "MARK_OFFLINE" and not more:
         return Converted({"dry_run": value != "1"})
     if variable in _OWN_VARIABLES and not more:

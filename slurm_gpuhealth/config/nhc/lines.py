@@ -102,11 +102,13 @@ def nodes_of(target: str, cluster: Collection[str]) -> frozenset[str] | None:
     named = frozenset(name if name in cluster else name.partition(".")[0] for name in listed or ())
     if not cluster:
         if negated or listed is None:
-            raise NotConverted("its target is a pattern, and the nodes are unknown; give --nodes")
+            raise NotConverted("its target is a pattern, and Slurm gave no nodes to match it against; give --nodes")
         return named
     if listed is None:
         named = frozenset(filter(_matcher(pattern), cluster))
     found = frozenset(name for name in named if name in cluster)
     if not found:
-        raise NotConverted("its target matches none of the nodes; NHC matches host names, and gpuhc Slurm's names")
+        raise NotConverted(
+            "its target matches none of the nodes; NHC matches host names, but gpuhc matches Slurm's node names"
+        )
     return frozenset(cluster) - found if negated else found

@@ -66,7 +66,7 @@ def relearn(node: Node, gpus: Sequence[GpuReading], ports: Sequence[Port]) -> li
         elif key in before and key in after and before[key] != after[key]:
             changes.append(f"{labels.get(part, part)} {_WORDS.get(name, name)} {before[key]:g} -> {after[key]:g}")
     if unread:  # a job step may be denied the GPUs
-        changes.append(f"the links of {', '.join(unread)} are learned afresh at the next health check")
+        changes.append(f"the links of {', '.join(unread)} will be learned again at the next health check")
     return changes
 
 

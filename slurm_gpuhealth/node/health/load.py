@@ -108,7 +108,8 @@ class Load:
         if any(reading.mig_enabled for reading in self._gpus):
             self._found.append(_skipped(ON_MIG))
         elif group := scope.slurmd_limits():
-            self._found.append(unknown("load", f"not run, since gpuhc cannot leave the limits of slurmd in {group}"))
+            summary = f"not run, since gpuhc cannot leave slurmd's cgroup {group}, which limits its CPUs or memory"
+            self._found.append(unknown("load", summary))
         else:
             self._run(list(dict.fromkeys([*self.plan.tests, *self.plan.if_installed])))
 
@@ -119,7 +120,8 @@ class Load:
         while any(self._runs) and self._is_sound() and (metrics := speed.wanted_again(self._runs, *against)):
             tests = sorted({metric.partition(".")[0] for metric in metrics})
             if self._run(tests, " again, as it looked slow") and not metrics <= self._runs[-1].keys():
-                self._found.append(unknown("load", f"{', '.join(tests)} did not give the same figures again"))
+                summary = f"{', '.join(tests)} looked slow, and some speeds were missing when it was repeated"
+                self._found.append(unknown("load", summary))
         self._slow = speed.judge(self._runs, *against) if any(self._runs) else []
         seen = self._sampler.seen()
         return seen._replace(findings=list(dict.fromkeys([*self._found, *self._slow, *seen.findings])))

@@ -124,7 +124,7 @@ def dcgm(node: Node, seen: Observation, deadline: Deadline, booting: bool = Fals
     def read() -> list[Finding]:
         report = read_health(node.config.paths, node.path("dcgm.lock"), deadline.within(_DCGM_TIME), watches)
         if report is None:
-            return [Finding(dcgm_health.CHECK, Status.OK, "DCGM is not installed, or watches nothing", code="skipped")]
+            return [Finding(dcgm_health.CHECK, Status.OK, "DCGM is not installed, or has no watches", code="skipped")]
         found = health_findings(report, gpus, node.config, locations_seen(node, seen.findings))
         # DCGM reports the whole IMEX domain's state on each of its nodes, and a stopped daemon on an idle one.
         return [finding for finding in found if finding.tag != "dcgm122" or not judges_imex(node, seen.gpus)]

@@ -32,7 +32,7 @@ def run_for_hook(
     if not (child := node.start_task(tasks.HOOK_DIAG, str(level), str(deadline.at), uuids, *options)):
         return _say(node, diag.ANOTHER_RUNNING)
     if not child.wait(deadline):
-        return _say(node, unknown("diag", f"dcgmi diag -r {level} outlasted the hook's deadline"))
+        return _say(node, unknown("diag", f"dcgmi diag -r {level} did not end before the hook's deadline"))
     code = child.close().code
     return next((status for status in Status if status.exit_code == code), Status.UNKNOWN)
 

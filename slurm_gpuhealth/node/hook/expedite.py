@@ -25,7 +25,8 @@ def restart_if_ruined(hook: HookRun, job: Job) -> None:
         if provoking.notice(node, job.id, job.restart, hook.deadline.within(hook.deadline.remaining / 2)):
             return
         with IncidentManager(node, hook.deadline) as manager:
-            manager.note_refusal(job.id, Event("job", f"job {job.id}: failed its Epilog, so that Slurm restarts it"))
+            summary = f"job {job.id}: failed its Epilog on purpose, so that Slurm restarts it"
+            manager.note_refusal(job.id, Event("job", summary))
             hook.refuses = manager.incident is not None
     except (SlurmError, LockBusy) as error:
         node.log.write("warning", f"job {job.id}: {error}; if it has --requeue=expedite, Slurm will hold it")

@@ -29,6 +29,7 @@ from slurm_gpuhealth.slurm.client import Slurm
 from slurm_gpuhealth.sources import host
 from slurm_gpuhealth.sources.holders import DRM, drm_module
 
+READ_HOOK_ERROR = "read the whole error in the file hook-error, in the node's state_dir"
 # The fix for a check that cannot run, or that warns of a setting, keyed by a phrase in the finding's summary.
 _FIXES = {
     **diag.FIXES,
@@ -38,7 +39,7 @@ _FIXES = {
         " with the mode off, each hook takes seconds and ECC counts are lost"
     ),
     "kmsg": "run as root, on the host and not in a container",
-    "in the last hour": "read hook-error in state_dir",
+    "in the last hour": READ_HOOK_ERROR,
 }
 
 
@@ -56,23 +57,25 @@ def _hooks(config: Config, directory: str) -> Iterator[Finding]:
         path = os.path.join(directory, hook)
         bound = re.search(r"^python=(.+)$", files.read_text(path) or "", re.MULTILINE)
         if not bound or not os.access(path, os.X_OK):
-            summary = f"{path} is missing, not executable or not ours"
+            summary = f"{path} is missing, is not executable, or was not written by gpuhc setup"
             yield advice("hooks", summary, run_setup, Status.FAILURE)
         else:
             pythons.add(shlex.split(bound[1])[0])
             outdated += [] if _is_current(path, directory) else [hook]
     if outdated:
         summary = (
-            f"the wrappers are out of date ({', '.join(outdated)}); an old one runs prolog.d for gpuhc's own steps too"
+            f"the hook scripts are out of date ({', '.join(outdated)}),"
+            " so the scripts in prolog.d may also run when gpuhc contacts the node with srun"
         )
         yield advice("hooks", summary, run_setup)
     for python in pythons:
         try:
             setup.check_interpreter(python)
         except (UsageError, ProgramError) as error:
-            yield advice("hooks", f"they check nothing: {error}", "run gpuhc setup again", Status.FAILURE)
+            yield advice("hooks", f"the hooks check nothing: {error}", "run gpuhc setup again", Status.FAILURE)
     if config.dry_run:
-        yield advice("dry_run", "is on, so nothing is drained", "set dry_run = false when the history looks right")
+        fix = "read gpuhc history --dry-run --summary, and set dry_run = false if you agree with it"
+        yield advice("dry_run", "is on, so nothing is drained", fix)
 
 
 def _permissions(config: Config, directory: str) -> Iterator[Finding]:
@@ -84,7 +87,7 @@ def _permissions(config: Config, directory: str) -> Iterator[Finding]:
     for path in filter(os.path.exists, (directory, *hooks, *chained, *code, config.state_dir)):
         if why := files.why_untrusted(os.stat(path)):
             problem, _, fix = why.partition("; ")
-            yield advice("permissions", f"root relies on {path}, and {problem}", fix, Status.FAILURE)
+            yield advice("permissions", f"gpuhc uses {path} as root, but {problem}", fix, Status.FAILURE)
 
 
 def _other_prologs(values: str, directory: str) -> Iterator[Finding]:
@@ -121,23 +124,24 @@ def _reset(node: Node) -> Iterator[Finding]:
     try:
         holders = gpu_reset.present_holders(node)
     except ProgramError as error:
-        yield advice("reset", str(error), "see systemctl status", Status.UNKNOWN)
+        yield advice("reset", str(error), "check that systemctl status works on this node", Status.UNKNOWN)
         return
     released = [str(holder) for holder, is_stopped in holders.items() if is_stopped]
     for holder in (holder for holder, is_stopped in holders.items() if not is_stopped):
         if holder.is_slurm:
             fix = "run slurmd under systemd, or stop and start it in recovery.before_repair and recovery.after_repair"
         else:
-            fix = f"end it, or add {holder.unit or 'its systemd unit'} to recovery.stop_services"
+            fix = f"stop that process, or add {holder.unit or 'its systemd unit'} to recovery.stop_services"
         yield advice("reset", f"{holder} holds the GPUs open, so a reset would fail", fix)
     if (module := drm_module(node.config.paths.sysfs)) and module.users:
-        fix = "add what uses it, such as a display manager, to recovery.stop_services, or do not load it"
+        fix = "add its user, such as a display manager, to recovery.stop_services, or do not load the module"
         yield advice("reset", f"the {DRM} module is in use, so a reset would fail", fix)
     elif module:
         released.append(f"the {DRM} module")
     if released:
         summary = f"the GPUs are held by {', '.join(released)}"
-        yield advice("reset", summary, "none: gpuhc stops that for a reset, and starts it again", Status.OK)
+        fix = "none is needed: gpuhc stops them before a reset, and starts them again afterwards"
+        yield advice("reset", summary, fix, Status.OK)
 
 
 def of_the_set_up(findings: Iterable[Finding]) -> Iterator[Finding]:
@@ -147,7 +151,7 @@ def of_the_set_up(findings: Iterable[Finding]) -> Iterator[Finding]:
         if finding.status is Status.UNKNOWN or (fix and finding.status is Status.WARNING):
             summary, _, own_fix = finding.summary.partition("; ")
             status = Status.FAILURE if finding.status is Status.UNKNOWN else Status.WARNING
-            yield advice(finding.check, summary, fix or own_fix or "see gpuhc check", status)
+            yield advice(finding.check, summary, fix or own_fix or "run gpuhc check on the node for details", status)
 
 
 def _tools(config: Config) -> Iterator[Finding]:
@@ -177,14 +181,14 @@ def _ignored_errors(config: Config) -> Iterator[Finding]:
     for error_id in config.dcgm.ignore_errors:
         if (row := table("dcgm").get(error_id)) and row[0] == "fault":
             summary = f"{error_id} means bad hardware ({row[2]}), so a GPU that has it can pass"
-            yield advice("dcgm.ignore_errors", summary, "remove it, unless you know that DCGM is wrong here")
+            yield advice("dcgm.ignore_errors", summary, "remove it from the list, unless you know that DCGM is wrong")
 
 
 def _watcher(config: Config) -> Iterator[Finding]:
     watchers = [found.node for found in processes.detached(config.file) if found.name == "watch"]
     if watchers and config.node not in watchers:
-        summary = f"it takes this node for {watchers[0]}, not {config.node}, so the hooks ignore it"
-        yield advice("watcher", summary, "correct or remove SLURMD_NODENAME in its unit, and restart it")
+        summary = f"the watcher uses the node name {watchers[0]}, not {config.node}, so the hooks ignore it"
+        yield advice("watcher", summary, "correct or remove SLURMD_NODENAME in gpuhc-watch.service, and restart it")
 
 
 def examine(config: Config, *, with_gpus: bool = True) -> list[Finding]:

@@ -13,13 +13,13 @@ from slurm_gpuhealth.node.runtime import cloud
 def findings(config: Config) -> Iterator[Finding]:
     if config.cloud.terminates_drained is None and (sign := cloud.sign_of_parallelcluster(config)):
         summary = (
-            f"{sign} shows AWS ParallelCluster, which terminates any idle drained node;"
-            " so no healthy node is drained for a test, and a faulty one is replaced before it can be repaired"
+            f"{sign} shows AWS ParallelCluster, which terminates any idle drained node."
+            " gpuhc therefore drains no healthy node for a test, and a faulty node is replaced before it can be repaired"
         )
         fix = (
-            "set cloud.terminates_drained = true to accept that; or set terminate_drain_nodes = false in the head"
-            " node's parallelcluster_clustermgtd.conf, and cloud.terminates_drained = false"
+            "set cloud.terminates_drained = true to accept that. To repair nodes instead, set terminate_drain_nodes ="
+            " false in the head node's parallelcluster_clustermgtd.conf, and cloud.terminates_drained = false"
         )
         yield advice("cloud", summary, fix)
         if config.sweep.mode == "drain" and config.sweep.every:
-            yield advice("cloud", "the sweep does not run, since it drains the node", 'set sweep.mode = "job"')
+            yield advice("cloud", "the sweep does not run, since it would drain the node", 'set sweep.mode = "job"')

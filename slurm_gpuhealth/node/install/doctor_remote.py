@@ -25,12 +25,13 @@ _OVERDUE = 3600
 def _health_checks(node: Node, checked: float | None) -> Iterator[Finding]:
     error = node.path("hook-error") or ""
     if os.path.exists(error) and os.path.getmtime(error) > (checked or 0):
-        yield advice("hooks", one_line(files.read_text(error) or ""), "read hook-error in state_dir", Status.FAILURE)
+        yield advice("hooks", one_line(files.read_text(error) or ""), doctor.READ_HOOK_ERROR, Status.FAILURE)
     elif node.paused:
-        yield advice("pause", "it is paused, so nothing is checked", "gpuhc unpause")
+        yield advice("pause", "the node is paused, so nothing is checked", "run gpuhc unpause for the node")
     elif not checked or time.time() - checked > _OVERDUE:
         summary = "has not run for over an hour" if checked else "has not run yet"
-        yield advice("health check", summary, "check HealthCheckProgram and HealthCheckInterval", Status.FAILURE)
+        fix = "check HealthCheckProgram and HealthCheckInterval in slurm.conf"
+        yield advice("health check", summary, fix, Status.FAILURE)
 
 
 def answer(node: Node) -> dict[str, Any]:

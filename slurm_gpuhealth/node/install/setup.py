@@ -88,10 +88,11 @@ def _first_config(config: Config) -> str:
     ]
     block = ["[[nodes]]", f"match = {json.dumps(config.node)}"]
     if not found["gpus"]:
-        lines += ["# This machine shows no GPU. Say what the compute nodes have:"]
+        lines += ["# This machine shows no GPU. Uncomment these lines, and fill in what the compute nodes have:"]
         return "\n".join([*lines, *(f"# {line}" for line in (*block, "expect.gpus = 8")), ""])
     lines += [
-        '# What this node has now. Check it, and widen the match to the nodes like it, as in "node[01-64]".',
+        "# These values were read from this node. Check that they are right.",
+        '# Then change match to cover all nodes with the same hardware, as in "node[01-64]".',
         *block,
     ]
     lines += [f"expect.{key} = {value:g}" for key, value in found.items()]
@@ -104,12 +105,15 @@ def check_interpreter(python: str) -> None:
     finished = process.run(argv, Deadline.after(60), {})
     if finished.code != 0:
         why = one_line(finished.err.strip().rpartition("\n")[2])
-        raise UsageError(f"{python} cannot run the hooks by itself ({why}); install into a virtual environment")
+        raise UsageError(
+            f"{python} cannot run the hooks, which get an empty environment ({why});"
+            " install gpuhc into a virtual environment"
+        )
 
 
 def _writable_by_others(*paths: str) -> list[str]:
     found = ((path, files.why_untrusted(os.stat(path))) for path in paths)
-    return [f"root will run code from {path}, and {why}" for path, why in found if why]
+    return [f"root will run code from {path}, but {why}" for path, why in found if why]
 
 
 def _is_ours(path: str) -> bool:
@@ -145,7 +149,7 @@ def install(directory: str, config: Config) -> Installed:
     hooks = scripts(directory)
     for path in hooks:
         if os.path.lexists(path) and not _is_ours(path):
-            raise UsageError(f"{path} exists and is not ours; move it, or choose another --dir")
+            raise UsageError(f"{path} exists and was not written by gpuhc setup; move it, or choose another --dir")
     try:
         os.makedirs(directory, 0o755, exist_ok=True)
         if is_new:

@@ -86,7 +86,7 @@ def _stop_processes(file: str | None, nodes: Mapping[str, Node], removal: Remova
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGTERM)
         time.sleep(0.05)
-    removal.problems.extend(f"process {pid}, its {module}, has not stopped" for pid, module, _ in running)
+    removal.problems.extend(f"gpuhc's {module} process ({pid}) has not stopped" for pid, module, _ in running)
 
 
 def _end_run(node: Node, removal: Removal) -> None:
@@ -120,7 +120,7 @@ def _end_withholding(node: Node, removal: Removal) -> None:
 def _tidy(node: Node, removal: Removal) -> None:
     _end_withholding(node, removal)
     if problem := gap_queue.withdraw(node):
-        removal.problems.append(f"{problem}; cancel its job with scancel")
+        removal.problems.append(f"{problem}; cancel the sweep's job with scancel")
     try:
         _end_run(node, removal)
     except LockBusy as error:
@@ -178,7 +178,7 @@ def stand_down(file: str | None, hooks: Collection[str]) -> Removal:
         settings, is_read = ConfigFile(file), True
     except ConfigError as error:
         settings, is_read = ConfigFile(None), False
-        removal.problems.append(f"services, Comments and drains are not known: {error}")
+        removal.problems.append(f"without its config, gpuhc cannot restart services, clear Comments or list drains: {error}")
     config = settings.for_node(node_name())
     is_disabled = _disable_watcher(config)
     processes.wait_for_hooks(hooks, Deadline.after(_PATIENCE))  # a running hook can still start a worker
@@ -194,5 +194,5 @@ def stand_down(file: str | None, hooks: Collection[str]) -> Removal:
         if is_read:
             _clear_slurm(config, names, removal)
     except SlurmError as error:
-        removal.problems.append(f"Comments and drains are not known: {error}")
+        removal.problems.append(f"cannot clear gpuhc's Comments or list its drains in Slurm: {error}")
     return removal

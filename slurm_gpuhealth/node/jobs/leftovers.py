@@ -94,9 +94,9 @@ def find(node: Node, job: HookJob, gpus: Sequence[GpuReading], own: Sequence[Gpu
         name = _name(pid) or ""
         killed = node.config.epilog.kill_leftovers and not node.config.dry_run and _kill(pid, job)
         summary = (
-            f"process {pid} was left by job {job.id}, and killed"
+            f"process {pid} was left by job {job.id}, and gpuhc killed it"
             if killed
-            else f"process {pid} holds it after job {job.id}"
+            else f"process {pid} still uses it after job {job.id} ended"
         )
         findings.append(Finding("leftover", Status.WARNING, summary, gpu, evidence=name, code=f"leftover{pid}"))
     return findings

@@ -127,10 +127,10 @@ class _Run:
             return None
         done = admin_comment.requeues(state.admin_comment)
         why_not = (
-            ("it is no batch job" if not state.is_batch else "")
+            ("it is not a batch job" if not state.is_batch else "")
             or ("it has --no-requeue" if not state.may_requeue else "")
             or ("it provokes faults" if self._provokes() else "")
-            or (f"it has had its {limit} requeues" if done >= limit else "")
+            or (f"it has reached the limit of {limit} requeues" if done >= limit else "")
         )
         if why_not:
             if state.state in _RUNNING:

@@ -61,7 +61,7 @@ def findings(node: Node) -> list[Finding]:
         of_the_node.append(Finding("suspect", Status.WARNING, summary, None, Remedy.RETEST, code="suspect-stalls"))
     return of_the_node + [
         Finding(
-            "suspect", Status.WARNING, f"{found[gpu.uuid]} jobs of different users faulted on it", gpu, Remedy.RETEST
+            "suspect", Status.WARNING, f"{found[gpu.uuid]} jobs of different users had XIDs on it", gpu, Remedy.RETEST
         )
         for gpu in (node.store.inventory() if found else ())
         if gpu.uuid and gpu.uuid in found
@@ -72,7 +72,7 @@ def _named_by_preflight(node: Node, tested: float) -> list[Finding]:
     """Any one user can raise this flag, so it earns a test, and no warning that other users would see."""
     if preflight_flag.raised_at(node.name) <= max(tested, time.time() - suspects.WINDOW):
         return []
-    return [Finding("suspect", Status.WARNING, "the node, which a user's preflight named", None, Remedy.RETEST)]
+    return [Finding("suspect", Status.WARNING, "the node, which failed a user's gpuhc preflight", None, Remedy.RETEST)]
 
 
 def _causes_for_a_test(node: Node) -> list[Finding]:

@@ -49,7 +49,7 @@ def dcgmi(trial: Trial, deadline: Deadline) -> Result:
 
 def _health(report: HealthReport | None) -> Result:
     if report is None:
-        return worked("the engine answers; it has no report until a health check sets its watches")
+        return worked("the engine answers; it has no report until a health check turns its watches on")
     if report.problem:
         return failed(report.problem.partition("; ")[0], f"{_RESTART}, or set dcgm.health = false")
     return worked(f"{len(report.incidents)} incidents")
@@ -60,10 +60,10 @@ def pydcgm(trial: Trial, deadline: Deadline) -> Result:
         return _OFF
     answers = dcgm_health.ask_bindings(trial.config.paths, trial.node.path("dcgm.lock"), deadline, set())
     if answers is None:
-        return absent("there are no bindings that root can trust, so dcgmi is asked", needed=False)
+        return absent("DCGM's Python bindings are missing or not root's, so gpuhc uses dcgmi", needed=False)
     trial.readings["pydcgm"] = said(answers)
     if not dcgm_health.bindings_worked(answers):
-        return failed(answers.problem, "nothing, if dcgm_health works")._replace(status=Status.WARNING)
+        return failed(answers.problem, "none is needed if dcgm_health works")._replace(status=Status.WARNING)
     return _health(dcgm_health.from_bindings(answers))
 
 
@@ -71,7 +71,7 @@ def health(trial: Trial, deadline: Deadline) -> Result:
     if not trial.config.dcgm.health:
         return _OFF
     if trial.has("dcgmi", Verdict.ABSENT):
-        return skipped("it needs dcgmi", "see dcgmi")
+        return skipped("it needs dcgmi", "fix the dcgmi source first")
     recorder = _recorder(trial, "dcgm_health")
     return _health(dcgm_health.from_dcgmi(lambda args: recorder.run(args, deadline), set()))
 
@@ -92,7 +92,7 @@ def diag(trial: Trial, deadline: Deadline) -> Result:
         return skipped("another diag is running on this node", "run it again afterwards")
     if any(report.problem for report in reports) and give_up():
         del trial.readings["dcgm_diag"]
-        return skipped("it gave way to a job or a pause", "run it again when the node is idle")
+        return skipped("it was stopped because a job or a pause began", "run it again when the node is idle")
     xids, ignored = trial.config.xid, trial.config.dcgm.ignore_errors
     for doubt in having(Status.UNKNOWN, (f for report in reports for f in diag_check.judge(report, xids, ignored))):
         fixes = (fix for word, fix in FIXES.items() if word in doubt.summary)

@@ -54,7 +54,8 @@ def nvml(trial: Trial, deadline: Deadline) -> Result:
 
 def _found(trial: Trial, reading: NvmlReading) -> Result:
     if not reading.gpus:
-        return absent("the driver shows no GPU", "give a container its GPUs; on a node without, set expect.gpus = 0")
+        fix = "in a container, pass the GPUs through; on a node without GPUs, set expect.gpus = 0"
+        return absent("the driver shows no GPU", fix)
     if silent := [gpu.gpu.label for gpu in reading.gpus if gpu not in trial.gpus]:
         return failed(f"no answer from {', '.join(silent)}", _SEE_LOG)
     models = ", ".join(dict.fromkeys(gpu.gpu.name or "nameless" for gpu in reading.gpus))
@@ -85,5 +86,5 @@ def cuda(trial: Trial, deadline: Deadline) -> Result:
         return absent("libcuda.so.1 was not found", "set paths.nvidia_lib to its folder")
     for finding in cuda_check.judge(reading, 0):
         if finding.status is not Status.OK:
-            return failed(finding.summary, "see what gpuhc check --level 1 asks for")
+            return failed(finding.summary, "run gpuhc check --level 1 for the remedy")
     return worked(f"it starts, and sees {reading.devices} devices")

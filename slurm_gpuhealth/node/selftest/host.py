@@ -22,8 +22,8 @@ def sysfs(trial: Trial, deadline: Deadline) -> Result:
     if not trial.node.boot_id:
         return absent(f"cannot read {paths.boot_id}, so reboots go unnoticed", _ON_THE_HOST)
     if not os.path.isdir(f"{paths.sysfs}/bus/pci/devices"):
-        return absent(f"{paths.sysfs} has no PCI devices, so a lost GPU may go unnamed", _ON_THE_HOST)
-    return worked(f"a boot id, and {len(gpus_on_bus(paths.sysfs))} GPUs on the PCI bus")
+        return absent(f"{paths.sysfs} has no PCI devices, so gpuhc may not identify a lost GPU", _ON_THE_HOST)
+    return worked(f"read the boot id, and found {len(gpus_on_bus(paths.sysfs))} GPUs on the PCI bus")
 
 
 def infiniband(trial: Trial, deadline: Deadline) -> Result:
@@ -47,7 +47,7 @@ def filesystems(trial: Trial, deadline: Deadline) -> Result:
     found = read_filesystems(listed or ["/"], trial.node.path("filesystems.lock"), deadline)
     trial.readings["filesystems"] = [one._asdict() for one in found if listed]
     if unread := [one for one in found if one.problem]:
-        return failed(f"{unread[0].path}: {unread[0].problem}", "see to its server, or take it out of [host]")
+        return failed(f"{unread[0].path}: {unread[0].problem}", "check its file server, or remove it from [host]")
     return worked(f"read {', '.join(one.path for one in found)}")
 
 

@@ -46,5 +46,5 @@ def kernel_log(trial: Trial, deadline: Deadline) -> Result:
     if log.problem:
         return failed(log.problem, _FIX) if os.path.exists(path) and os.geteuid() == 0 else absent(log.problem, _FIX)
     if not count:
-        return absent(f"{path} holds no record of the kernel's", _FIX)
+        return absent(f"{path} has no kernel messages", _FIX)
     return worked(f"{count} records, {len(log.kept)} of them about the hardware")

@@ -29,13 +29,13 @@ def from_cuda(trial: Trial) -> Result | None:
     if why := from_gpus(trial):
         return why
     if not trial.node.path(".") and os.path.lexists(trial.config.state_dir):
-        return skipped("state_dir cannot be used, so a pause or a job would go unseen", "run it as root")
+        return skipped("state_dir cannot be used, so selftest cannot see a pause or a job", "run it as root")
     if trial.node.store.active_run():
         return skipped("the node is being tested", "run it again afterwards")
     if host.inside_a_job():
         return skipped("a job's cgroup may hide GPUs", "run it outside any job")
     if not trial.gpus or (trial.nvml and trial.nvml.problem):
-        return skipped("NVML did not read the GPUs", "see nvml")
+        return skipped("NVML did not read the GPUs", "fix the nvml source first")
     return None
 
 
@@ -43,7 +43,7 @@ def from_diag(trial: Trial) -> Result | None:
     if why := from_cuda(trial):
         return why
     if not trial.has("dcgmi", Verdict.WORKED):
-        return skipped("it needs dcgmi", "see dcgmi")
+        return skipped("it needs dcgmi", "fix the dcgmi source first")
     if any(gpu.mig_enabled for gpu in trial.gpus):
         return skipped("dcgmi diag refuses a node with MIG on", needed=False)
     if jobs := [*trial.slurm_jobs, *(job.id for job in running.listed(trial.node))]:
@@ -51,5 +51,5 @@ def from_diag(trial: Trial) -> Result | None:
     if busy := [gpu.gpu.label for gpu in trial.gpus if gpu.pids]:
         return skipped(f"a process is on {', '.join(busy)}", _WHEN_IDLE)
     if trial.has("slurm", Verdict.FAILED):
-        return skipped("Slurm cannot say whether the node is idle", "see slurm")
+        return skipped("Slurm cannot say whether the node is idle", "fix the slurm source first")
     return None

@@ -30,7 +30,7 @@ def _two_looks(node: Node, peers: Peers) -> dict[str, Look] | Doubt:
         time.sleep(pause)
         looks = peers.look()
         if any(look.told for look in looks.values()):
-            return Doubt("it has been told already", after)
+            return Doubt("it has already been told of this stall", after)
         if doubt := stalls.doubt(looks, earlier, after):
             return doubt
         earlier = looks
@@ -63,11 +63,11 @@ def _examine(node: Node, job: Job) -> Doubt | None:
         return Doubt(why, after)
     names = NodeList(stalled.nodes).names()
     if node.name not in names:
-        return Doubt("it has given up this node", after)
+        return Doubt("it no longer runs on this node", after)
     time.sleep(stalls.head_start(names.index(node.name), after))
     peers = Peers(node, job, names)
     if not state.examination(node, job).is_open_to(node.name, state.progress_of(node, job), after) or not peers.claim():
-        return Doubt("another of its nodes examines it", after)
+        return Doubt("another of its nodes is examining it", after)
     if isinstance(looks := _two_looks(node, peers), Doubt):
         return looks
     if why := _why_exempt(node, job, stalled):
@@ -106,9 +106,9 @@ def _work(node: Node, lock: Lock, args: list[str]) -> int:
             _put_off(node, job, node.config.jobs.hang_after)
             if doubt := _examine(node, job):
                 _put_off(node, job, doubt.retry_in)
-                node.log.write("info", f"job {job.id} waits here, but is not examined further: {doubt.why}")
+                node.log.write("info", f"job {job.id} looks stalled here, but is left alone: {doubt.why}")
         except GpuhcError as error:
-            node.log.write("warning", f"job {job.id} looks stalled, but could not be dealt with: {error}")
+            node.log.write("warning", f"job {job.id} looks stalled, but examining or telling it failed: {error}")
     return 0
 
 

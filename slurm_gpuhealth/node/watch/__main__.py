@@ -60,7 +60,7 @@ def _allow_writing(folder: str) -> str:
 def _why_unusable(state_dir: str) -> str:
     if _is_read_only(state_dir):
         return f"state_dir {state_dir} is read-only; {_allow_writing(state_dir)}"
-    return f"state_dir {state_dir} cannot be used; run it as root"
+    return f"state_dir {state_dir} cannot be used; run the watcher as root"
 
 
 class Watcher:
@@ -155,7 +155,7 @@ class Watcher:
         try:
             self._config, self._config_is_good = load_own(self._file, self._name), True
         except ConfigError as error:
-            node.log.write("error", f"{error}; going on with the config from before")
+            node.log.write("error", f"{error}; the watcher keeps its previous config")
             self._config_is_good = False
         return self._config_is_good
 
