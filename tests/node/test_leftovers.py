@@ -27,7 +27,7 @@ def leave(sandbox):
 def test_a_leftover_is_reported_and_neither_killed_nor_a_reason_to_drain(sandbox, leave):
     process, pid = leave(0)
     job_hook(sandbox, "epilog", "0", **NOBODY)
-    assert events(sandbox) == [f"leftover{pid} gpu0 process {pid} holds it after job 7"]
+    assert events(sandbox) == [f"leftover{pid} gpu0 process {pid} still uses it after job 7 ended"]
     assert process.poll() is None and job_hook(sandbox, "prolog", job=8).returncode == 0
 
 
@@ -37,7 +37,7 @@ def test_killing_is_opt_in_and_takes_only_the_jobs_own(sandbox, leave):
     job_hook(sandbox, "epilog", "0", **NOBODY)
     assert own.wait(60) != 0
     assert roots.poll() is None and another_jobs.poll() is None
-    assert sum("and killed" in event for event in events(sandbox)) == 1
+    assert sum("and gpuhc killed it" in event for event in events(sandbox)) == 1
 
 
 @pytest.mark.skipif(not cgroups.available(), reason="needs root and cgroup v1")

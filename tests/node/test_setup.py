@@ -29,7 +29,7 @@ def test_setup_keeps_an_existing_config_and_a_hook_that_is_not_ours(sandbox):
     assert sandbox.config_file.read_text() == before
     (sandbox.dir / "etc/epilog").write_text("the site's own")
     ran = sandbox.gpuhc("setup", "--dir", str(sandbox.dir / "etc"))
-    assert ran.returncode == 3 and "epilog exists and is not ours" in ran.stderr
+    assert ran.returncode == 3 and "epilog exists and was not written by gpuhc setup" in ran.stderr
     assert (sandbox.dir / "etc/epilog").read_text() == "the site's own"
 
 

@@ -95,4 +95,4 @@ def test_no_load_is_put_beside_a_job(sandbox):
 
 def test_an_unknown_suite_gets_the_names_of_those_that_exist(sandbox):
     ran = sandbox.gpuhc("check", "--suite", "burn", on="node01")
-    assert (ran.returncode, ran.stderr) == (3, "gpuhc: there is no suite 'burn'; there are image, boot, burn-in\n")
+    assert (ran.returncode, ran.stderr) == (3, "gpuhc: there is no suite 'burn'; the suites are image, boot, burn-in\n")

@@ -85,7 +85,7 @@ def test_when_the_head_node_stops_so_does_the_load_and_the_node_returns(cluster,
     cluster.configure(load={"head_timeout": "8s" if number == signal.SIGKILL else "5m"})
     following = start_bench(cluster)
     if number == signal.SIGINT:
-        assert "it is busy with gpuhc bench or fabric" in helpers.requalify(cluster, "node01")["node01"]["why"]
+        assert "node is busy with gpuhc bench or fabric" in helpers.requalify(cluster, "node01")["node01"]["why"]
     os.kill(cluster.child_of(following.pid), number)
     cluster.wait(lambda: not cluster.node("node01").drained, "the node to return")
     assert not cluster.processes("node01", helpers.LOAD_PROBE)

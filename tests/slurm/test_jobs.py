@@ -101,7 +101,7 @@ def test_a_ruined_job_is_requeued_up_to_the_cap_and_no_other_task_of_its_array(m
     log_xid(cluster, 79, node=field(cluster, task, "NodeList"))
     assert (field(cluster, task, "State"), field(cluster, task, "RestartCnt")) == ("RUNNING", "1")
     assert "(1 of at most 1)" in field(cluster, task, "admin_comment")
-    cluster.wait(lambda: "it has had its 1 requeues" in output(cluster, array), "the notice")
+    cluster.wait(lambda: "it has reached the limit of 1 requeues" in output(cluster, array), "the notice")
     assert field(cluster, other, "RestartCnt") == "0" and "gpuhc" not in field(cluster, other, "admin_comment")
 
 

@@ -52,7 +52,7 @@ def test_a_user_finds_the_one_slow_node_of_four_which_earns_one_test_and_no_drai
         cluster.health_check("node03")
         helpers.wait_for_worker_to_end(cluster, "node03")
         cluster.run(*AS_NOBODY, "touch", "-c", "/run/gpuhc/node03.preflight").check_returncode()
-    assert helpers.events(cluster, "request", "node03") == ["a test of the node, which a user's preflight named"]
+    assert helpers.events(cluster, "request", "node03") == ["a test of the node, which failed a user's gpuhc preflight"]
     assert helpers.events(cluster, "result", "node03") == ["resumed"]
 
 

@@ -112,7 +112,7 @@ def test_with_dcgm_hung_the_hooks_end_and_start_no_second_diag(cluster):
     assert cluster["node01"].calls() == ["dcgmi -v"]
     assert not cluster.node("node01").drained
     log = (cluster["node01"].dir / "state/gpuhc.log").read_text()
-    assert "unknown: diag dcgmi diag -r 1 outlasted" in log
+    assert "unknown: diag dcgmi diag -r 1 did not end before the hook's deadline" in log
     assert "unknown: diag another diag is running" in log
 
 

@@ -95,7 +95,8 @@ def test_doctor_reports_it_and_a_folder_that_others_can_write(shared):
     ran = shared.gpuhc("doctor", "--json", on="node01")
     found = [(f["check"], f["status"], f["summary"]) for f in report(ran)["findings"]]
     assert ("pyslurm", "warning", line) in found and ran.stderr == ""
-    assert ("permissions", "failure", f"root relies on {shared.dir}/another-release, and others can write it") in found
+    summary = f"gpuhc uses {shared.dir}/another-release as root, but others can write it"
+    assert ("permissions", "failure", summary) in found
 
 
 def test_with_little_time_left_it_is_not_tried(shared):

@@ -168,7 +168,7 @@ def test_bad_requests_get_one_line_and_change_nothing(make_cluster):
         (["gpuhc", "requalify", "node[02-01]"], "the range 02-01 runs backwards"),
         (["gpuhc", "requalify", "node[01-02"], "brackets do not match"),
         (["gpuhc", "requalify", "node[1-99999999999]"], "more than 100,000 nodes"),
-        (["gpuhc", "requalify", "node01;reboot"], "it holds ';'"),
+        (["gpuhc", "requalify", "node01;reboot"], "it contains ';'"),
         (["gpuhc", "requalify", ""], "names no node"),
         (["gpuhc", "requalify"], "say which nodes"),
         (["gpuhc", "requalify", "--partition", "cpu"], "no partition 'cpu'"),

@@ -55,7 +55,7 @@ def test_a_slow_diag_gives_way_to_the_next_job_and_then_moves_to_an_idle_health_
     helpers.hold_diags(machine, from_level=1)
     srun(cluster, "false")
     helpers.wait_for_diag(cluster)
-    cluster.wait(lambda: "outlasted" in (machine.dir / "state/gpuhc.log").read_text(), "the Epilog to leave")
+    cluster.wait(lambda: "did not end before" in (machine.dir / "state/gpuhc.log").read_text(), "the Epilog to leave")
     cluster.configure(epilog={"diag_budget": "1s"})
     job = start_job(cluster)
     cluster.wait(lambda: not cluster.processes("node01", helpers.HOOK_DIAG), "the diag to give way")

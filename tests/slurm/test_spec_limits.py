@@ -32,5 +32,5 @@ def test_a_load_test_has_the_whole_node(limited):
 def test_a_load_test_that_cannot_leave_the_limits_is_not_run_and_blames_no_gpu(limited):
     limited.run("mount", "-t", "tmpfs", "-o", "ro", "none", "/sys/fs/cgroup").check_returncode()
     node = requalify(limited, "node01")["node01"]
-    assert node["result"] == "unknown" and "cannot leave the limits of slurmd" in node["why"]
+    assert node["result"] == "unknown" and "cannot leave slurmd's cgroup" in node["why"]
     assert not (limited.dir / "seen").exists()

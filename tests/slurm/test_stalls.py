@@ -137,5 +137,5 @@ def test_an_allocation_that_can_take_no_notice_is_recorded_and_cancelled_as_it_a
     job = Watched(cluster, cluster.run("squeue", "-h", "-o", "%i").stdout.strip())
     job.trains()
     job.does("spinning")
-    cluster.wait(lambda: "could not be" in logs(cluster) or job.field("State") != "RUNNING", "the examination")
+    cluster.wait(lambda: "telling it failed" in logs(cluster) or job.field("State") != "RUNNING", "the examination")
     assert "cancelled the job, as it asked" in job.field("admin_comment") and len(recorded(cluster)) == 1

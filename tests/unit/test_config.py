@@ -116,7 +116,7 @@ def test_a_mistake_gets_one_line_with_the_file_the_key_and_the_fix(read, tmp_pat
 def test_ports_are_named_as_in_sysfs_or_as_for_nccl(read):
     assert read('expect.ports = ["mlx5_0", "mlx5_1/2", "cxi0:1"]').expect.ports == ("mlx5_0/1", "mlx5_1/2", "cxi0/1")
     for wrong in ('"mlx5_0,mlx5_1"', '["mlx5_*"]', '["../net"]', '["mlx5_0/0"]', "[3]"):
-        with pytest.raises(ConfigError, match="is not a port"):
+        with pytest.raises(ConfigError, match="is not a network port"):
             read(f"expect.ports = {wrong}")
 
 

@@ -87,7 +87,7 @@ def test_a_block_whose_nodes_are_unclear_stops_every_node(write, choice):
 
 
 def test_a_partition_cannot_move_the_folder_that_holds_the_copy(write):
-    with pytest.raises(ConfigError, match="state_dir: a node needs it"):
+    with pytest.raises(ConfigError, match="state_dir: cannot be set by partition or feature"):
         load(write('[[nodes]]\npartition = "a"\nstate_dir = "/x"'), "b")
 
 
