@@ -120,7 +120,9 @@ def _group_names(table: dict[str, Any], key: str, where: str) -> tuple[str, ...]
     names = table.pop(key)
     names = names if isinstance(names, list) else [names]
     if not names or not all(isinstance(name, str) and re.fullmatch(r"[^\s,&|*\[\]]+", name) for name in names):
-        raise ValueError(f'{where}{key}: must be a name, or a list such as ["a", "b"], which matches a node with any of them')
+        raise ValueError(
+            f'{where}{key}: must be a name, or a list such as ["a", "b"], which matches a node with any of them'
+        )
     return tuple(names)
 
 

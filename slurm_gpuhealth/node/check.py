@@ -153,7 +153,9 @@ def _diag(
     mig = any(gpu.mig_enabled for gpu in present)
     readings = [gpu for gpu in present if gpu.gpu in gpus and "handle" not in gpu.errors and gpu.gpu.uuid]
     held = {uuid: job.id for job in running.listed(node) for uuid in job.gpus} if level > 1 or mig else {}
-    busy = [unknown("diag", f"not tested: job {held[g.uuid]} is using it", g) for g in gpus if g.uuid and g.uuid in held]
+    busy = [
+        unknown("diag", f"not tested: job {held[g.uuid]} is using it", g) for g in gpus if g.uuid and g.uuid in held
+    ]
     readings = [gpu for gpu in readings if gpu.gpu.uuid not in held]
     if not readings:
         return busy or ([] if having(Status.FAILURE, found) else [unknown("diag", "there is no GPU to test")])

@@ -109,7 +109,9 @@ class Database:
     def _set_aside(self, error: Exception) -> None:
         self.close()
         if self._path and self._inode == self._current_inode():
-            self._report(f"the store is damaged ({error}); it is kept as {set_aside(self._path)}, and a new one is started")
+            self._report(
+                f"the store is damaged ({error}); it is kept as {set_aside(self._path)}, and a new one is started"
+            )
 
     def _move_to_memory(self) -> None:
         def stop_if_locked(status: int, remaining: int, total: int) -> None:

@@ -14,7 +14,7 @@ def findings(config: Config) -> Iterator[Finding]:
     if config.cloud.terminates_drained is None and (sign := cloud.sign_of_parallelcluster(config)):
         summary = (
             f"{sign} shows AWS ParallelCluster, which terminates any idle drained node."
-            " gpuhc therefore drains no healthy node for a test, and a faulty node is replaced before it can be repaired"
+            " So gpuhc drains no healthy node for a test, and a faulty node is replaced before it can be repaired"
         )
         fix = (
             "set cloud.terminates_drained = true to accept that. To repair nodes instead, set terminate_drain_nodes ="

@@ -178,7 +178,9 @@ def stand_down(file: str | None, hooks: Collection[str]) -> Removal:
         settings, is_read = ConfigFile(file), True
     except ConfigError as error:
         settings, is_read = ConfigFile(None), False
-        removal.problems.append(f"without its config, gpuhc cannot restart services, clear Comments or list drains: {error}")
+        removal.problems.append(
+            f"without its config, gpuhc cannot restart services, clear Comments or list drains: {error}"
+        )
     config = settings.for_node(node_name())
     is_disabled = _disable_watcher(config)
     processes.wait_for_hooks(hooks, Deadline.after(_PATIENCE))  # a running hook can still start a worker
