@@ -73,18 +73,21 @@ def test_from_a_wheel_the_hooks_work_and_the_demo_shows_the_loop_and_has_a_shell
 
     # The demo makes its own sandbox. This one is only around it, as around everything that a test starts.
     # The periodic health check may drain the node before the job is placed, so the job does not wait for long.
-    typed = "inject node01 off-the-bus 3\nsrun -I30 -w node01 --gres=gpu:1 true\nsinfo -h -n node01 -o 'now %E'\n"
+    typed = "inject node05 off-the-bus 3\nsrun -I30 -w node05 --gres=gpu:1 true\nsinfo -h -n node05 -o 'now %E'\n"
     shown = run("unshare", "--net", gpuhc, "demo", "--shell", input=typed, env={"PATH": os.defpath}, cwd=tmp_path)
     report = Path(shown.splitlines()[-1].partition("file://")[2])
     page = report.read_text()
     report.unlink()
     report.parent.rmdir()
-    assert "xid48 gpu5" in page and "2 failures" in shown
     assert "the GPUs are simulated" in shown.splitlines()[0]
-    _, ignored, drained, after = shown.split("$ sinfo -R")
+    _, ignored, drained, requalified, withheld, replaced, status, after = re.split(r"(?m)^[1-7]\. ", shown)
     assert "gpuhc: " not in ignored
     assert "node03   gpuhc: xid48 gpu2" in drained and "node06   gpuhc: xid48 gpu5" in drained
-    assert "node03  resumed" in drained and "node06  failed" in drained
-    assert "node06   gpuhc: diag gpu5" in after and "node03   gpuhc" not in after
+    assert "node03  resumed" in requalified and "node06  failed" in requalified
+    assert sorted(re.search(r"(?m)^[0-9,]+$", withheld)[0].split(",")) == list("124567")
+    assert re.findall(r"RUNNING +(\d) +(\S+)", replaced) == [("0", "node[05,07]"), ("1", "node[05,08]")]
+    assert re.search(r"node\[01,03\] +drained .* common cause: switch rack1, culprit node02", status)
+    assert re.search("node06 +drained .* diag gpu5", status) and re.search("node04 +mixed .one GPU withheld", status)
+    assert "xid48 gpu5" in page and "5 failures" in after
     # A health check that has just read the log sees the fault first in NVML, and then names it "lost".
     assert re.search("now gpuhc: (xid79|lost) gpu3", after), after
