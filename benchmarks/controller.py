@@ -1,8 +1,24 @@
 """What one node costs a real slurmctld that knows few nodes and jobs, and one that knows many.
 
-One node is real, and runs the real hooks. The others have no slurmd, and the jobs are held. Bytes and RPCs are the
-counters of the simulator's loopback interface, so they include TCP's headers, and each RPC is one connection.
-Run it as root, from the checkout: python -m benchmarks.controller
+Usage, as root: python -m benchmarks.controller
+
+One node is real, and runs the real hooks. The others have no slurmd, the jobs are held, and all are in one partition.
+Bytes and RPCs are the counters of the simulator's loopback interface, so they include TCP's headers, and each RPC is
+one connection.
+
+The first table is of a healthy node whose health check runs every 60 s, and whose weekly sweep tests for
+--test-seconds. The target is that the large cluster costs at most twice as much as the small one. A sweep misses that,
+because Slurm has no call that counts drained nodes or waiting jobs without sending them all. An hour without a sweep
+grows a little, because Slurm sends each partition with a bitmap of all nodes, so it grows more with many partitions.
+
+The second table is of one health check during a circumstantial failure of all nodes, with the default fleet.max_drains
+and no repairs. After its first row, every node shows the failure in its Comment and Extra fields, which doubles the
+size of a read of all nodes. slurmctld's CPU time includes what it does anyway meanwhile, and varies severalfold between
+runs.
+
+The extrapolated rows are sums of the others, and no run has all nodes call at once. They assume that every node waits
+for the fleet's lock in the first round without getting it, that as many as the limit allows then drain, and that the
+others try again as often as their pauses allow.
 """
 
 from __future__ import annotations
@@ -215,7 +231,7 @@ def report_failure(size: int) -> None:
     first_round = (size, locked_out)
     in_service = (others, refused), (tries - 2 * others, again)
     rows = {
-        "Waits for the lock in vain": locked_out,
+        "Waits for the lock, and does not get it": locked_out,
         "Gets a place, drains, and looks for a common cause": draining,
         "Is drained already": drained,
         "Finds the limit reached, and looks for a common cause": refused,
@@ -233,7 +249,7 @@ def report_failure(size: int) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--sizes", type=int, nargs=2, default=[50, 5000], metavar=("SMALL", "LARGE"))
     parser.add_argument("--test-seconds", type=float, default=150, help="how long a sweep's diag takes")
     options = parser.parse_args(argv)

@@ -1,7 +1,17 @@
 """Time `gpuhc explain` on long kernel logs, beside Python reading the same file line by line.
 
-Run it from the checkout: python -m benchmarks.explain
-The logs are written to $TMPDIR one at a time, and the largest takes 1 GB.
+Usage, on a quiet machine: python -m benchmarks.explain
+
+The logs are made up (kernel_logs.py): ordinary messages of a busy node, with three XIDs among them, in each form in
+which logs are saved. A run counts only if the verdict names exactly those XIDs. The sides run in turn after a round
+that warms the caches, and the figures are medians. The logs are written to $TMPDIR one at a time, and the largest takes
+1 GB.
+
+explain only counts a line that has a time stamp and no keyword, and parses the rest. So a form with a longer stamp is
+somewhat slower, journal-json is slower because its lines are six times as long, and dmesg-t, which has no stamp, is by
+far the slowest. Under clush, each line's host is looked up too.
+
+The target is 3 s for a million lines of dmesg.
 """
 
 from __future__ import annotations
@@ -38,12 +48,14 @@ def measure(form: str, count: int, rounds: int, folder: Path) -> Sequence[object
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     forms = list(kernel_logs.FORMS)
     parser.add_argument("--lines", type=int, default=1_000_000)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--forms", nargs="*", choices=forms, default=forms)
-    parser.add_argument("--tenfold", nargs="*", choices=forms, default=["dmesg"], help="forms to run at 10 times that")
+    parser.add_argument(
+        "--tenfold", nargs="*", choices=forms, default=["dmesg"], help="forms to run with 10 times as many lines"
+    )
     options = parser.parse_args(argv)
     runs = [(form, options.lines) for form in options.forms] + [(form, 10 * options.lines) for form in options.tenfold]
     with tempfile.TemporaryDirectory() as folder:

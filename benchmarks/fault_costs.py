@@ -1,4 +1,4 @@
-"""A discrete-event model of what faults cost a cluster. docs/savings.md states its assumptions. Times are in hours."""
+"""A discrete-event model of what faults cost a cluster. savings.py states its assumptions. Times are in hours."""
 
 from __future__ import annotations
 

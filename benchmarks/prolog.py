@@ -1,4 +1,21 @@
-"""What a healthy Prolog costs on a node with 8 GPUs and 8 ports, beside the least that Python can do, and GCM."""
+"""What a healthy Prolog costs on a node with 8 GPUs and 8 network ports, beside the floor and beside Meta's GCM.
+
+Usage, as root on a quiet machine: python -m benchmarks.prolog
+
+The floor is the least that a Prolog in Python can do: a script that imports pynvml and reads the ECC counts and the row
+remap of each GPU. The Prolog runs through its real wrapper, with 3,000 lines in the kernel log that it has read before.
+It is timed with an empty store, with --days of history (130 jobs and 55 events a day, and an incident a week), and with
+the watcher running. The sides run in turn, and the figures are medians.
+
+The GPUs are simulated. The stand-in for NVML answers at once, and a real driver adds its own time to every side. The
+Prolog reads the GPUs in a child while it does the rest, so its wall time needs a second free core.
+
+GCM is the XID check and the NVML checks (GPU count, ECC and row remap) of gpucm 0.0.2. Install that with
+opentelemetry-sdk 1.38 in a virtual environment of its own, and give its health_checks program to --gcm.
+
+The targets: at most 1.75 times the floor, or 0.1 times with the watcher; at most 20% slower with history; 15 times
+faster than GCM; and 30 MB for all its processes (PSS).
+"""
 
 import argparse
 import os
@@ -17,7 +34,7 @@ from slurm_gpuhealth.sim.sandbox import Sandbox
 from slurm_gpuhealth.store.database import Database
 from slurm_gpuhealth.store.store import Store
 
-NODES = {"Prolog": "node01", "Prolog, a year of history": "node02", "Prolog with the watcher": "node03"}
+NODES = {"Prolog": "node01", "Prolog with history": "node02", "Prolog with the watcher": "node03"}
 
 
 def add_history(path, days):
@@ -61,10 +78,10 @@ def gcm(program, sandbox, env):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--rounds", type=int, default=101)
-    parser.add_argument("--days", type=int, default=365)
-    parser.add_argument("--gcm", metavar="HEALTH_CHECKS", help="that program of gpucm, in an environment of its own")
+    parser.add_argument("--days", type=int, default=365, help="of history in the store")
+    parser.add_argument("--gcm", metavar="HEALTH_CHECKS", help="the path of gpucm's health_checks program")
     args = parser.parse_args()
     with Sandbox(nodes=3) as sandbox:
         # The Prolog runs outside the sandbox, where the uptime is this machine's.
@@ -97,9 +114,7 @@ def main():
             (side, f"{c.wall * 1e3:.1f}", f"{c.cpu * 1e3:.1f}", f"{c.wall / floor:.2f}") for side, c in costs.items()
         ]
         print_table(("", "ms", "CPU ms", "Times the floor"), rows)
-        print(
-            f"\nWith history: {costs['Prolog, a year of history'].wall / costs['Prolog'].wall:.2f} times an empty store"
-        )
+        print(f"\nWith history: {costs['Prolog with history'].wall / costs['Prolog'].wall:.2f} times an empty store")
         if args.gcm:
             print(f"GCM: {costs['GCM'].wall / costs['Prolog'].wall:.1f} times the Prolog")
         together, largest = map(max, zip(*(peak_memory(prolog, envs["Prolog"]) for _ in range(5)), strict=True))

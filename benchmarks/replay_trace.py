@@ -1,6 +1,31 @@
-"""Replay StepFun's InfiniteHBD fault trace (arXiv 2502.03885) through the fleet limit and the repeat-offender rule.
+"""Replay a real fault trace through gpuhc's fleet limit and its rule for repeat offenders.
 
-docs/policy-replay.md has the method and the figures.
+Usage: python -m benchmarks.replay_trace fault_trace.json
+
+The InfiniteHBD trace has 584 faults of 400 GPU servers over 349 days. StepFun published it under Apache-2.0 at
+github.com/stepfun-ai/InfiniteHBD-Trace (commit 7aacdc8; arXiv 2502.03885). It is not in this repository. The figures do
+not depend on the machine.
+
+Incidents. Faults of a node that overlap, or begin within --merge-hours of its return, count as one repair. The results
+depend on that choice. A fault that lasts no time is an incident, but keeps no place under the limit.
+
+Basis. The trace has no XIDs, so each figure is given twice: for every fault, and for a model-labelled split. The split
+calls an incident conclusive if it has a double-bit error, a lost GPU, an XID error or silent data corruption, and
+circumstantial otherwise. gpuhc itself limits only circumstantial incidents, and counts only conclusive ones as
+offences.
+
+Halves. Settings are tuned on the first half of the days and reported on the second. A node's history carries over.
+
+The fleet limit. A circumstantial incident is held back if every place is taken when it begins, and then takes the next
+that falls free. A node keeps its place for its whole outage. That overstates the need, since gpuhc does not count held
+nodes. The trace has no partitions, so only the share of the whole fleet is applied.
+
+Repeat offenders. A rule is asked when an incident begins, and is right if the node has another within 28 days of its
+return. An incident is scored only if those 28 days lie within its half, whatever came of it. Tuning picks the best
+F0.5, which favours precision, among 2 to 5 incidents in 7, 14, 28 or 56 days. The default rule flags too few cases to
+tell its precision from the base rate, and with the split there are too few to judge any rule.
+
+The replay cannot show what gpuhc would have detected, or how a hold would have changed what followed.
 """
 
 from __future__ import annotations
@@ -12,6 +37,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmarks.timing import print_table
 from slurm_gpuhealth.config.settings import Recovery
 from slurm_gpuhealth.policy.fleet_limit import slots
 from slurm_gpuhealth.policy.offences import is_repeat_offender
@@ -142,17 +168,12 @@ def _share(part: int, whole: int) -> str:
     return f"{part}/{whole} ({part / whole:.0%})" if whole else "-"
 
 
-def _print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(map(str, row)) + " |")
-
-
 def report_limits(outages: Sequence[Outage], nodes: int, middle: float, labelled: bool) -> None:
     print(f"\nHeld back, {'with the model-labelled split' if labelled else 'if every fault is circumstantial'}:\n")
     limited = [outage for outage in outages if not (labelled and outage.conclusive)]
     halves = [{outage for outage in outages if (outage.start >= middle) == second} for second in (False, True)]
     refused = {limit: set(held_back(limited, slots(limit, nodes))) for limit in LIMITS}
-    _print_table(
+    print_table(
         ("max_drains", "Places", "First half", "Second half"),
         (
             (limit, slots(limit, nodes), *(_share(len(refused[limit] & half), len(half)) for half in halves))
@@ -177,7 +198,7 @@ def report_offenders(outages: Sequence[Outage], middle: float, end: float, label
         shares = _share(got.right, got.flagged), _share(got.right, got.recurred)
         return f"{role}: {rule.name}", f"{score(rule, first).f_half:.2f}", *shares, f"{got.f_half:.2f}", got.nodes
 
-    _print_table(
+    print_table(
         ("Rule", "F0.5, first half", "Precision", "Recall", "F0.5", "Nodes flagged"),
         (
             row("Default", windowed(Recovery())),
@@ -190,16 +211,16 @@ def report_offenders(outages: Sequence[Outage], middle: float, end: float, label
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("trace", metavar="TRACE_JSON", type=Path)
     parser.add_argument("--nodes", type=int, default=400, help="the fleet's size; the trace omits faultless nodes")
     parser.add_argument("--merge-hours", type=float, default=1, help="a fault this soon after a return is the same one")
     args = parser.parse_args(argv)
     try:
-        logged = list(faults(json.loads(args.trace.read_text())))
+        logged = list(faults(json.loads(args.trace.read_bytes())))
         end = max(fault.end for fault in logged)
     except (OSError, ValueError, KeyError, TypeError) as error:
-        parser.error(f"{args.trace} is no fault trace: {type(error).__name__}: {error}")
+        parser.error(f"{args.trace} is not a fault trace: {type(error).__name__}: {error}")
     outages = incidents(logged, args.merge_hours / 24)
     conclusive = sum(outage.conclusive for outage in outages)
     print(f"{len(logged)} faults make {len(outages)} incidents ({conclusive} conclusive) in {end:.0f} days.")

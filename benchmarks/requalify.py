@@ -1,9 +1,16 @@
-"""The CPU time of `gpuhc requalify` on real Slurm, beyond that of the tests themselves.
+"""The CPU time that `gpuhc requalify` takes for each node on real Slurm, beyond that of the tests themselves.
 
-It counts a cgroup (v1) that holds the whole simulator, so the head node, slurmctld, the slurmds and munged are in it.
-Without cgroup v1 it counts the whole machine, which must then be quiet. The tests are what
-`gpuhc check --level 3` runs on each node, less the start-up of the command (a run that stops at a bad
-option), measured in turn.
+Usage, as root: python -m benchmarks.requalify --nodes 16
+
+It counts a cgroup (v1) that holds the whole simulator: the head node's command, slurmctld, the slurmds, munged and all
+that runs on the nodes. Without cgroup v1 it counts the whole machine, which must then be quiet. The GPUs are simulated.
+
+The tests' own time is measured in turn and subtracted. It is that of `gpuhc check --level 3` and of one more
+`gpuhc check` on each node, less the start-up of those commands, for which a run that stops at a bad option stands.
+The figures are medians.
+
+The target is 0.6 CPU seconds a node. Most of the time goes into starting Python four times on each node (two agents,
+a Prolog and the worker), and the rest into Slurm's commands, which read the node before and after each step.
 """
 
 import argparse
@@ -39,7 +46,7 @@ def cpu_clock():
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--nodes", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()

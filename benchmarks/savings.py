@@ -1,9 +1,53 @@
-"""The GPU-hours that StepFun's InfiniteHBD fault trace (arXiv 2502.03885) costs, with and without withholding a GPU,
-testing in scheduling gaps and replacing a node under a job.
+"""The GPU-hours that a real fault trace costs, with and without withholding a GPU, gap tests and spares.
 
 Usage: python -m benchmarks.savings fault_trace.json
 
-docs/savings.md has the method and the figures.
+It replays the trace of replay_trace.py against two invented job mixes. It is a model (fault_costs.py and backfill.py),
+and runs neither Slurm nor gpuhc's hooks. The default run takes about a minute, and its figures do not depend on the
+machine.
+
+Figures are GPU-hours for 400 nodes, as the mean and range over the seeds. Each feature is compared with "none" on the
+same jobs and faults, and saves or loses if the mean difference exceeds two standard errors.
+
+Lost     Idle GPUs on draining nodes, withheld GPUs, work done again, restarts, idle spares and delays behind a test,
+         whether or not a job wanted those GPUs. Repairs are the same in every row, and are left out.
+Stalled  The GPUs of ruined jobs until they run again. Other jobs can use those GPUs, so Lost and Stalled do not add up.
+Wait     The mean time before a job first starts.
+
+The trace gives only each fault's node, time, kind and length. It has no jobs, GPU indices, XIDs or topology, and does
+not say when a fault could first have been found. So all that follows is assumed, and the choice of kinds is
+model-labelled.
+
+Mixes. "shared" is a partition of 50 nodes with 1 spare, where 50% of the jobs take 1 GPU, 20% take 2, 20% take 4 and
+10% take 8. "large" has 400 nodes and 4 spares, as `gpuhc advise` gives for 64 nodes. There 30% take 1 node, 25% take 4,
+25% take 16, 12% take 32 and 8% take 64. Every node has 8 GPUs.
+
+Seeds draw the jobs, the order of the nodes and the bad GPU. In the shared mix each seed replays the next eighth of the
+fleet and is multiplied by 8. So 8 seeds replay every fault once, and the range is wider than a whole fleet's would be.
+
+Jobs arrive at random and ask for 85% of the GPU-hours. Run times are log-normal, with a median of 12 hours, a sigma of
+1.5 and a limit of 7 days. Every job takes a checkpoint each hour, at no cost, and needs 10 minutes to restart.
+
+The scheduler starts jobs in order, on the fullest nodes that fit. It backfills around the first job that waits, and
+knows every run time. A requeued job is ready after 10 s, and keeps its place in the queue but not its nodes.
+
+Faults are seen at once. An incident that has only double-bit errors ruins the job on one GPU, if that has one. Any
+other ruins every job on the node. The repair begins when the node is empty, and lasts as long as in the trace.
+
+Withholding applies to the double-bit errors, if another job remains. The node is repaired when it falls idle, and
+drains after 7 days or at a second fault. The placeholder job takes no core or memory that another job needs.
+
+Tests take 10 minutes. Every 20 minutes, idle nodes that have had none for 7 days start one, up to 5% of the nodes. With
+"none", a test runs only while no job waits, and delays a job by 10 s; sweep.drain_overdue is off. A gap test also runs
+while jobs wait, and delays a job by 5 s. Those two delays are the whole difference in the shared mix. Tests of suspect
+GPUs are not modelled.
+
+Tests find the incidents that the trace calls stress test failures, up to 7 days early, and the repair then ruins no
+job. Nothing in the trace supports that time, and all that gap tests save among large jobs rests on it (see
+--warning-days).
+
+Replacing restarts any ruined job within 10 s, on its other nodes and any spare. With no spare the job is requeued. A
+repaired node refills the pool. Spares run no jobs and no tests, and fail as other nodes do.
 """
 
 from __future__ import annotations
@@ -170,7 +214,7 @@ def _number(kind: Callable[[str], float], low: float, high: float) -> Callable[[
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     option = parser.add_argument
     option("trace", metavar="TRACE_JSON", type=Path)
     option("--mix", choices=MIXES, help="run only this job mix")
@@ -191,7 +235,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         trace = read_incidents(json.loads(args.trace.read_bytes()))
         end = max(incident.time + incident.repair for incident in trace)
     except (OSError, ValueError, KeyError, TypeError) as error:
-        parser.error(f"{args.trace} is no fault trace: {type(error).__name__}: {error}")
+        parser.error(f"{args.trace} is not a fault trace: {type(error).__name__}: {error}")
     if len({incident.node for incident in trace}) > FLEET:
         parser.error(f"{args.trace} names more than {FLEET} nodes")
     memory, testable = sum(one.memory for one in trace), sum(one.testable for one in trace)

@@ -1,4 +1,12 @@
-"""What a hook pays for each kernel record that it has seen before, beside bare reads. It only reads."""
+"""What a hook pays for each kernel record that it has seen before, beside bare reads of the same records.
+
+Usage, as root on a quiet machine: python -m benchmarks.seen_records
+
+/dev/kmsg cannot be opened at a stored position, so without the watcher every hook reads past the old records. This
+reads the machine's real kernel log, and writes nothing. The sides run in turn, and the figures are medians.
+
+The target is 2 microseconds a record.
+"""
 
 import argparse
 import os
@@ -19,7 +27,7 @@ def bare_reads(path):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("path", nargs="?", default="/dev/kmsg")
     parser.add_argument("--rounds", type=int, default=301)
     args = parser.parse_args()

@@ -1,6 +1,20 @@
-"""Put made-up speeds through the rules for slow GPUs and for trends, repeats included.
+"""Put made-up speeds through the rules for slow GPUs and for trends, with the repeats that those rules ask for.
 
-docs/speed.md has the method and the figures.
+Usage: python -m benchmarks.slow_gpus [counts|rates|trends]
+
+Speeds have normal noise of 2% between runs and a spread of 2% between GPUs, independent for each metric. The seven
+metrics are those that the probe gives for each GPU. A slow GPU loses 15% of its BF16 speed and nothing else. A GPU is
+compared with its siblings in the node and, where a row says so, with five peer nodes and its own five past runs. The
+settings are the defaults. No real GPU's speeds are used, and the figures do not depend on the machine.
+
+counts  How many of 1,000 slow and of 10,000 healthy GPUs fail. The target is at least 930 and at most 1. Two GPUs with
+        neither peers nor a past miss it: two healthy GPUs are more than 10% apart too often, and repeats cannot average
+        that away. Warnings are common, since about 1% of healthy GPUs are truly 5% under their siblings in any one
+        metric.
+rates   The same as rates, to show that the counts are no lucky seed. Each row has 5,000 slow GPUs. Its 5,000 healthy
+        ones are drawn from the slow tail and weighted (importance sampling), and their rate has its standard error.
+trends  The share of 1,000 nodes that get a trend warning after weekly runs: on any GPU or metric if no speed slides,
+        and otherwise on the one GPU whose speed does.
 """
 
 from __future__ import annotations
@@ -69,10 +83,10 @@ class Outcome(NamedTuple):
     runs: int
 
 
-def draw_node(rng: Random, context: CheckContext) -> Truth:
+def draw_node(rng: Random, setting: CheckContext) -> Truth:
     return {
-        metric: {uuid: speed * rng.gauss(1, SPREAD) for uuid in UUIDS[: context.gpus]}
-        for metric, speed in context.metrics.items()
+        metric: {uuid: speed * rng.gauss(1, SPREAD) for uuid in UUIDS[: setting.gpus]}
+        for metric, speed in setting.metrics.items()
     }
 
 
@@ -82,14 +96,14 @@ def measure(rng: Random, truth: Speeds) -> Truth:
     }
 
 
-def examine(rng: Random, context: CheckContext, truth: Truth, slow: float = 0) -> Outcome:
+def examine(rng: Random, setting: CheckContext, truth: Truth, slow: float = 0) -> Outcome:
     """The first GPU loses `slow` of its BF16 and nothing else, so that it has only one chance to be caught."""
     references = References(
-        peer_medians(measure(rng, draw_node(rng, context)) for _ in range(PEERS * context.peers)),
-        [(week * WEEK, measure(rng, truth)) for week in range(BASELINE_RUNS * context.past)],
+        peer_medians(measure(rng, draw_node(rng, setting)) for _ in range(PEERS * setting.peers)),
+        [(week * WEEK, measure(rng, truth)) for week in range(BASELINE_RUNS * setting.past)],
     )
     truth[BF16][WATCHED] *= 1 - slow
-    gpus, runs = GPUS[: context.gpus], [measure(rng, truth)]
+    gpus, runs = GPUS[: setting.gpus], [measure(rng, truth)]
     # The probe gives all its metrics whenever it runs.
     while wanted_again(runs, gpus, references, Speed()):
         runs.append(measure(rng, truth))
@@ -97,18 +111,18 @@ def examine(rng: Random, context: CheckContext, truth: Truth, slow: float = 0) -
     return Outcome([worst(found.status for found in findings if found.gpu == gpu.gpu) for gpu in gpus], len(runs))
 
 
-def caught(rng: Random, context: CheckContext, count: int) -> int:
+def caught(rng: Random, setting: CheckContext, count: int) -> int:
     """Of `count` slow GPUs, each in a node of its own."""
-    return sum(examine(rng, context, draw_node(rng, context), SLOW).statuses[0] is Status.FAILURE for _ in range(count))
+    return sum(examine(rng, setting, draw_node(rng, setting), SLOW).statuses[0] is Status.FAILURE for _ in range(count))
 
 
-def healthy(rng: Random, context: CheckContext, count: int) -> tuple[list[Status], float]:
+def healthy(rng: Random, setting: CheckContext, count: int) -> tuple[list[Status], float]:
     """The statuses of `count` healthy GPUs, and the mean number of runs."""
-    outcomes = [examine(rng, context, draw_node(rng, context)) for _ in range(math.ceil(count / context.gpus))]
+    outcomes = [examine(rng, setting, draw_node(rng, setting)) for _ in range(math.ceil(count / setting.gpus))]
     return [status for outcome in outcomes for status in outcome.statuses], fmean(outcome.runs for outcome in outcomes)
 
 
-def false_rate(rng: Random, context: CheckContext, count: int) -> tuple[float, float]:
+def false_rate(rng: Random, setting: CheckContext, count: int) -> tuple[float, float]:
     """The chance that a healthy GPU fails, and its standard error.
 
     Plain counting would take millions of GPUs. So one metric of the first GPU is drawn from the slow tail, and each
@@ -116,23 +130,23 @@ def false_rate(rng: Random, context: CheckContext, count: int) -> tuple[float, f
     """
     weights = []
     for _ in range(count):
-        truth, shifted = draw_node(rng, context), rng.choice(list(context.metrics))
-        truth[shifted][WATCHED] += context.metrics[shifted] * SPREAD * rng.choice(SHIFTS)
-        deviations = [(truth[metric][WATCHED] / speed - 1) / SPREAD for metric, speed in context.metrics.items()]
+        truth, shifted = draw_node(rng, setting), rng.choice(list(setting.metrics))
+        truth[shifted][WATCHED] += setting.metrics[shifted] * SPREAD * rng.choice(SHIFTS)
+        deviations = [(truth[metric][WATCHED] / speed - 1) / SPREAD for metric, speed in setting.metrics.items()]
         oversampled = fmean(math.exp(shift * z - shift**2 / 2) for z in deviations for shift in SHIFTS)
-        weights.append((examine(rng, context, truth).statuses[0] is Status.FAILURE) / oversampled)
+        weights.append((examine(rng, setting, truth).statuses[0] is Status.FAILURE) / oversampled)
     return fmean(weights), stdev(weights) / math.sqrt(count)
 
 
-def trend_share(rng: Random, context: CheckContext, weeks: int, slide: float, count: int) -> float:
+def trend_share(rng: Random, setting: CheckContext, weeks: int, slide: float, count: int) -> float:
     """The share of nodes with a trend after weekly runs. With a weekly `slide`, only the sliding GPU counts."""
     warned = 0
     for _ in range(count):
-        truth, past = draw_node(rng, context), []
+        truth, past = draw_node(rng, setting), []
         for week in range(weeks + 1):
             past.append((float(week * WEEK), measure(rng, truth)))
             truth[BF16][WATCHED] *= 1 - slide
-        findings = trends(past, GPUS[: context.gpus], Speed())
+        findings = trends(past, GPUS[: setting.gpus], Speed())
         warned += any(not slide or found.gpu == GPUS[0].gpu for found in findings)
     return warned / count
 
@@ -143,19 +157,19 @@ def _print_table(header: str, rows: Iterable[str]) -> None:
         print(f"| {row} |", flush=True)
 
 
-def _counted(rng: Random, context: CheckContext, slow: int, well: int) -> str:
-    failed, (statuses, runs) = caught(rng, context, slow), healthy(rng, context, well)
+def _counted(rng: Random, setting: CheckContext, slow: int, well: int) -> str:
+    failed, (statuses, runs) = caught(rng, setting, slow), healthy(rng, setting, well)
     warned = statuses.count(Status.WARNING) / len(statuses)
-    return f"{context} | {failed} | {statuses.count(Status.FAILURE)} | {warned:.1%} | {runs:.1f}"
+    return f"{setting} | {failed} | {statuses.count(Status.FAILURE)} | {warned:.1%} | {runs:.1f}"
 
 
-def _estimated(rng: Random, context: CheckContext, count: int) -> str:
-    rate, error = false_rate(rng, context, count)
-    return f"{context} | {caught(rng, context, count) / count:.1%} | {rate * 1e4:.2f} ± {error * 1e4:.2f}"
+def _estimated(rng: Random, setting: CheckContext, count: int) -> str:
+    rate, error = false_rate(rng, setting, count)
+    return f"{setting} | {caught(rng, setting, count) / count:.1%} | {rate * 1e4:.2f} ± {error * 1e4:.2f}"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("table", nargs="?", choices=("counts", "rates", "trends"), default="counts")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--scale", type=float, default=1, help="multiplies the size of each sample")
@@ -165,12 +179,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         _print_table(
             f"GPUs | Metrics | Against | Fail, of {thousand:,} slow | Fail, of {10 * thousand:,} healthy | "
             "Healthy that warn | Runs of a healthy node",
-            (_counted(rng, context, thousand, 10 * thousand) for context in SETTINGS),
+            (_counted(rng, setting, thousand, 10 * thousand) for setting in SETTINGS),
         )
     elif args.table == "rates":
         _print_table(
             "GPUs | Metrics | Against | Slow that fail | Healthy that fail, per 10,000",
-            (_estimated(rng, context, 5 * thousand) for context in SETTINGS),
+            (_estimated(rng, setting, 5 * thousand) for setting in SETTINGS),
         )
     else:
         _print_table(

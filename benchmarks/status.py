@@ -1,6 +1,12 @@
 """Time `gpuhc status` on a real slurmctld that knows many nodes, beside the one sinfo call that it makes.
 
-Run it as root, from the checkout: python -m benchmarks.status
+Usage, as root on a quiet machine: python -m benchmarks.status
+
+The nodes are of four kinds, each is in three partitions, and they have no slurmd. 4% of them are drained, each with a
+reason of its own, and all show in their Extra field what a health check would have written. A run counts only if status
+shows exactly the drained nodes as problems. The sides run in turn, and the figures are medians.
+
+The target is 1 s and one Slurm call for 10,000 nodes.
 """
 
 from __future__ import annotations
@@ -99,7 +105,7 @@ def troubled(cluster: Cluster, command: Sequence[str], count: int) -> dict[str, 
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--nodes", type=int, default=10_000, help="at least 10")
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args(argv)

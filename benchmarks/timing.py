@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 # The least that a Prolog in Python can do. Some cards have no ECC, and older ones do not remap rows.
@@ -45,7 +46,7 @@ def in_turn(sides: Mapping[str, Callable[[], Cost]], rounds: int) -> dict[str, C
     return {name: Cost(*map(statistics.median, zip(*(one[name] for one in costs), strict=True))) for name in sides}
 
 
-def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    """As Markdown, for the manual."""
-    for row in (header, ["---"] * len(header), *rows):
-        print("|", " | ".join(map(str, row)), "|")
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print a Markdown table, each row as soon as it is ready."""
+    for row in chain((header, ["---"] * len(header)), rows):
+        print("|", " | ".join(map(str, row)), "|", flush=True)

@@ -1,4 +1,16 @@
-"""The watcher on real Slurm: how soon a fault shows in sinfo, what it costs when idle, and a storm of XIDs."""
+"""The watcher on real Slurm: how soon a fault shows in sinfo, what it costs when idle, and a storm of XIDs.
+
+Usage, as root on a quiet machine: python -m benchmarks.watch [latency] [idle] [storm]
+
+The node has 8 simulated GPUs and 8 network ports, and a file stands in for its kernel log.
+
+latency  The time from appending an Xid 79 to the log until sinfo shows the drain. A loop of sinfo takes one core
+         meanwhile, and adds up to one sinfo call to the figure. The target is 250 ms at the 95th percentile.
+idle     The CPU time and resident memory of the watcher and its child. The memory is sampled six times, to show any
+         growth. The targets are 0.5% of a core and 40 MB.
+storm    The time until the drain when --lines XIDs arrive at once, of which only the last is fatal. It is measured with
+         the watcher, and then with a health check instead. The target is 5 s for 800,000 lines.
+"""
 
 import argparse
 import os
@@ -12,6 +24,7 @@ from slurm_gpuhealth.sim.cluster import Cluster
 from slurm_gpuhealth.sim.faults import xid_line
 
 NODE = "node01"
+PARTS = ("latency", "idle", "storm")
 # It prints when sinfo first shows the drain. Its polling takes a core, and adds up to one sinfo to the figure.
 POLL = f"echo; until sinfo -h -n {NODE} -o %T | grep -q drain; do :; done; echo"
 
@@ -117,12 +130,14 @@ def storm(cluster, lines, rounds):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["latency", "idle", "storm"], help="latency, idle or storm")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=PARTS, help="latency, idle or storm; by default all three")
     parser.add_argument("--rounds", type=int, default=60, help="for the latency; a twentieth as many storms")
     parser.add_argument("--seconds", type=float, default=600, help="of idling")
     parser.add_argument("--lines", type=int, default=800_000)
     args = parser.parse_args()
+    if unknown := set(args.parts) - set(PARTS):
+        parser.error(f"there is no part {min(unknown)}; choose from {', '.join(PARTS)}")
     with Cluster(nodes=1) as cluster:
         cluster.configure(recovery={"auto": False})  # each round resumes the node by hand
         cluster[NODE].inject("ib")

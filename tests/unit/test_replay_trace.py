@@ -55,4 +55,4 @@ def test_a_file_that_is_no_trace_is_named(tmp_path, capsys, text):
     (tmp_path / "trace.json").write_text(text)
     with pytest.raises(SystemExit):
         replay.main([str(tmp_path / "trace.json")])
-    assert "trace.json is no fault trace" in capsys.readouterr().err
+    assert "trace.json is not a fault trace" in capsys.readouterr().err
