@@ -1,6 +1,11 @@
 # shellcheck shell=bash
 # Sourced by the other scripts: installs what a fresh Debian or Ubuntu machine lacks.
 
+# --help prints the comment at the top of the script.
+case ${1:-} in
+-h | --help) sed -En '1d; /^#/!q; s/^# ?//p' "$0" && exit ;;
+esac
+
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 PATH=$PATH:/usr/sbin:/sbin
 python=${PYTHON:-/usr/bin/python3}
@@ -50,7 +55,7 @@ disable_service() {
 install_missing() {
     [ $# != 0 ] || return 0
     if ! has apt-get; then
-        echo "This is not Debian or Ubuntu. Install these, then run this again: $*" >&2
+        echo "This is not Debian or Ubuntu. Install your system's versions of these, then run this again: $*" >&2
         exit 1
     fi
     echo "Installing with apt: $*"

@@ -1,6 +1,9 @@
 """Simulated GPU nodes with gpuhc installed, in namespaces of their own. There is no Slurm here yet.
 
 Only loopback exists inside, and the machine's Slurm, GPUs and kernel log are out of reach.
+
+The nodes have gpuhc's default settings, apart from paths and expect.gpus. So a health check starts to recover a node as
+soon as it has drained it. To keep the node drained, call `configure(recovery={"auto": False})`.
 """
 
 from __future__ import annotations
@@ -239,6 +242,6 @@ class Sandbox:
         deadline, pause = Deadline.after(timeout), 0.05
         while not (value := condition()):
             if deadline.expired:
-                raise SimError(f"waited {timeout:g} s in vain for {what}")
-            time.sleep(pause := min(1.4 * pause, 0.7))  # asking costs as much as what is waited for
+                raise SimError(f"gave up after waiting {timeout:g} s for {what}")
+            time.sleep(pause := min(1.4 * pause, 0.7))  # frequent polling would slow the work that it waits for
         return value

@@ -17,7 +17,7 @@ from tests.gpu.idle import read_gpu
 from tests.gpu.outcome import Context, Outcome, Stop, Verdict, headlines, why_unfinished
 
 _ROUNDS = 7
-_TARGET = 1.75  # times the floor, from docs/performance.md
+_TARGET = 1.75  # times the floor, as in benchmarks/prolog.py
 _JOB = 7
 
 

@@ -1,4 +1,13 @@
-"""The guest as a Slurm node with gpuhc. Its configuration is in root/."""
+"""The guest as a Slurm node with gpuhc. Its configuration is in root/.
+
+The simulator's stand-ins are installed where NVIDIA's programs would be, so gpuhc has no [paths]. The node is set up
+to be awkward:
+
+- Its NodeName is not its host name, and its config acts only under the NodeName.
+- slurmd holds the GPUs open through Slurm's own NVML plugin, and is confined by MemSpecLimit and CoreSpecCount.
+- nvidia-persistenced, a unit that requires it, and a stand-in nvidia_drm module also prevent a reset.
+- A reset turns persistence mode off, and lifts a power cap.
+"""
 
 import json
 import re
