@@ -28,15 +28,14 @@ from slurm_gpuhealth.node.check import find_suite
 
 def accept(
     context: typer.Context,
-    output: Annotated[str, typer.Option(metavar="DIR", help="Where each node's sheet goes, as HTML and JSON.")],
+    output: Annotated[str, typer.Option(metavar="DIR", help="The directory for the sheets.")],
     nodes: common.NodesArgument = None,
     partition: common.PartitionOption = None,
-    suite: Annotated[str, typer.Option(metavar="NAME", help="The tests to run.")] = "burn-in",
+    suite: Annotated[str, typer.Option(metavar="NAME", help="The suite of tests to run.")] = "burn-in",
     drain: DrainOption = False,
     config: common.ConfigOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Burn in new or repaired nodes, and write a sheet for each. They must be idle or drained."""
     transport, started = common.connect(context, config), time.time()
     own, chosen = transport.config.for_node(node_name()), named_nodes(transport, nodes, partition)
     suites = {state.name: _suite_of(transport.config.for_node(state.name), suite) for state in chosen}

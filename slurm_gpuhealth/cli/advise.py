@@ -49,23 +49,28 @@ def _as_json(job: Job, made: Advice, known: Known | None, confidence: float) -> 
 def advise(
     context: typer.Context,
     checkpoint_cost: Annotated[str, typer.Option(metavar="TIME", help="How long a checkpoint stalls the job.")],
-    nodes: Annotated[int | None, typer.Option("--nodes", "-N", metavar="N", help="How many the job runs on.")] = None,
-    restart_cost: Annotated[str, typer.Option(metavar="TIME", help="From a failure until work goes on.")] = "0s",
+    nodes: Annotated[
+        int | None, typer.Option("--nodes", "-N", metavar="N", help="How many nodes the job runs on.")
+    ] = None,
+    restart_cost: Annotated[
+        str, typer.Option(metavar="TIME", help="The time from a failure until work goes on.")
+    ] = "0s",
     mtbf: Annotated[
         str | None, typer.Option(metavar="TIME", help="The whole job's mean time between failures, if you know it.")
     ] = None,
     recovery_time: Annotated[
         str | None, typer.Option(metavar="TIME", help="How long a failed node is out on average, if you know it.")
     ] = None,
-    confidence: Annotated[str, typer.Option(metavar="SHARE", help="Of the MTBF's range and of the spares.")] = "95%",
+    confidence: Annotated[
+        str, typer.Option(metavar="SHARE", help="The confidence of the MTBF's range and of the spares.")
+    ] = "95%",
     pool_for: Annotated[
-        int | None, typer.Option(metavar="N", help="The nodes that jobs.spares serves. By default, the fleet's.")
+        int | None, typer.Option(metavar="N", help="How many nodes share the pool of spares. By default, all.")
     ] = None,
-    block_size: Annotated[int | None, typer.Option(metavar="N", help="The nodes in each topology block.")] = None,
+    block_size: Annotated[int | None, typer.Option(metavar="N", help="How many nodes a topology block has.")] = None,
     config: common.ConfigOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Say how often a job should checkpoint. Also what failures will cost it, and how many spare nodes it needs."""
     if nodes is None and mtbf is None:
         raise UsageError("give the job's size, as in --nodes 64, or its MTBF, as in --mtbf 2h")
     job = Job(

@@ -21,18 +21,19 @@ def bench(
     context: typer.Context,
     nodes: common.NodesArgument = None,
     partition: common.PartitionOption = None,
-    tests: Annotated[str | None, typer.Option(metavar="LIST", help="Instead of load.tests, or the probe.")] = None,
+    tests: Annotated[
+        str | None, typer.Option(metavar="LIST", help="The tests to run. By default load.tests, or else probe.")
+    ] = None,
     duration: Annotated[
-        str | None, typer.Option(metavar="TIME", help="Of each test, instead of load.duration.")
+        str | None, typer.Option(metavar="TIME", help="How long each test runs. By default load.duration.")
     ] = None,
     drain: DrainOption = False,
     afresh: Annotated[
-        bool, typer.Option("--afresh", help="Forget the earlier results, as after a new driver.")
+        bool, typer.Option("--afresh", help="Forget earlier results. Use it after a driver upgrade.")
     ] = False,
     config: common.ConfigOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Measure nodes side by side, and mark the slow ones. They must be idle or drained."""
     wanted = common.parsed("--tests", LOAD_TESTS, (tests or "").replace(",", " ").replace("-", "_").split())
     seconds = None if duration is None else common.parsed("--duration", LOAD_DURATION, duration)
     transport = common.connect(context, config)

@@ -45,16 +45,17 @@ def _print_ports(title: str, ports: Sequence[Port]) -> None:
 def check(
     context: typer.Context,
     level: Annotated[
-        int | None, typer.Option(min=0, max=4, metavar="N", help="0 is passive; 1 to 4 add that dcgmi diag level.")
+        int | None, typer.Option(min=0, max=4, metavar="N", help="The level of dcgmi diag to add. 0 runs none.")
     ] = None,
     suite: Annotated[
-        str | None, typer.Option(metavar="NAME", help="image, boot, burn-in, or one of the config's.")
+        str | None, typer.Option(metavar="NAME", help="Run a suite: image, boot, burn-in, or one from the config.")
     ] = None,
-    gpus: Annotated[str | None, typer.Option(metavar="LIST", help="Indices or UUIDs, such as 0,3.")] = None,
+    gpus: Annotated[
+        str | None, typer.Option(metavar="LIST", help="Only these GPUs, by index or UUID, such as 0,3.")
+    ] = None,
     config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Check this node. It needs no Slurm and changes nothing."""
     wanted = (gpus or "").replace(",", " ").split()
     if gpus is not None and not wanted:
         raise UsageError("--gpus names no GPU; write a list such as 0,3")

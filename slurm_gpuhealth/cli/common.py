@@ -27,11 +27,16 @@ SCHEMA = 1
 T = TypeVar("T")
 
 ConfigOption = Annotated[
-    str | None, typer.Option("--config", metavar="FILE", help="Instead of $GPUHC_CONFIG or /etc/gpuhc/gpuhc.toml.")
+    str | None,
+    typer.Option(
+        "--config", metavar="FILE", help="The config file, instead of $GPUHC_CONFIG or /etc/gpuhc/gpuhc.toml."
+    ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
-NodesArgument = Annotated[list[str] | None, typer.Argument(metavar="NODES", help="Such as node[01-08].")]
-PartitionOption = Annotated[str | None, typer.Option("--partition", "-p", metavar="NAME", help="Only its nodes.")]
+NodesArgument = Annotated[list[str] | None, typer.Argument(metavar="NODES", help="A node list, such as node[01-08].")]
+PartitionOption = Annotated[
+    str | None, typer.Option("--partition", "-p", metavar="NAME", help="Only the nodes of this partition.")
+]
 TakeOverOption = Annotated[bool, typer.Option("--take-over", help="Also act on nodes that someone else has drained.")]
 
 STYLES = {

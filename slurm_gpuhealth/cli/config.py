@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated
 
 import typer
 
-from slurm_gpuhealth.cli import common, config_review
+from slurm_gpuhealth.cli import common, config_review, help_text
 from slurm_gpuhealth.config import origins, stored_definition
 from slurm_gpuhealth.config.load import ConfigFile, find, node_name
 from slurm_gpuhealth.config.nhc.convert import Conversion, Remark, convert
@@ -22,13 +22,20 @@ from slurm_gpuhealth.node.runtime.own_name import ask_slurm
 from slurm_gpuhealth.slurm.conf import slurm_env
 
 _MOST_REMARKS = 200  # every hook reads the comments too
+_SUMMARY = help_text.read("config").summary
 
 config = typer.Typer(
     name="config",
-    help="Check a config, show a node's settings, or convert an nhc.conf.",
+    cls=help_text.Group,
+    help=_SUMMARY,
+    short_help=_SUMMARY,
     add_completion=False,
     rich_markup_mode=None,
 )
+
+
+def _subcommand(name: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return config.command(name, cls=help_text.Command, short_help=help_text.read(f"config {name}").summary)
 
 
 def _fleet(file: ConfigFile) -> Mapping[str, NodeState]:
@@ -39,15 +46,16 @@ def _fleet(file: ConfigFile) -> Mapping[str, NodeState]:
     return slurm.nodes()
 
 
-@config.command()
+@_subcommand("check")
 def check(
     context: typer.Context,
-    file: Annotated[str | None, typer.Argument(metavar="FILE", help="By default, the config in use.")] = None,
-    offline: Annotated[bool, typer.Option("--offline", help="Do not compare the blocks with Slurm's nodes.")] = False,
+    file: Annotated[
+        str | None, typer.Argument(metavar="FILE", help="The file to check. By default, the config in use.")
+    ] = None,
+    offline: Annotated[bool, typer.Option("--offline", help="Do not ask Slurm whether the nodes exist.")] = False,
     config: common.ConfigOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Look for mistakes in a config. They include nodes, partitions, features and checks that do not exist."""
     if not (path := find(file or config or context.obj)):
         raise UsageError("there is no config to check; name a file, or run gpuhc setup")
     parsed = ConfigFile(path, strict=False)
@@ -87,15 +95,14 @@ def _definition(file: ConfigFile, node: str, *, is_here: bool) -> Definition | N
     return select_from(fleet, [node], None)[0].definition
 
 
-@config.command()
+@_subcommand("show")
 def show(
     context: typer.Context,
-    node: Annotated[str | None, typer.Argument(metavar="NODE", help="By default, this one.")] = None,
-    changed: Annotated[bool, typer.Option("--changed", help="Leave out the defaults.")] = False,
+    node: Annotated[str | None, typer.Argument(metavar="NODE", help="The node. By default, this one.")] = None,
+    changed: Annotated[bool, typer.Option("--changed", help="Leave out the settings that have their default.")] = False,
     config: common.ConfigOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Show a node's effective settings. Each is listed with where it came from, and secrets are hidden."""
     file = ConfigFile(find(config or context.obj), strict=False)
     name, *others = expand([node]) if node else [ask_slurm(file) or node_name()]
     if others:
@@ -141,15 +148,16 @@ def _as_toml(source: str, conversion: Conversion) -> str:
     return "\n".join(lines) + "\n"
 
 
-@config.command("from-nhc")
+@_subcommand("from-nhc")
 def from_nhc(
     context: typer.Context,
-    file: Annotated[str, typer.Argument(metavar="FILE", help="Such as /etc/nhc/nhc.conf.")],
-    nodes: Annotated[str | None, typer.Option(metavar="LIST", help="All the nodes, instead of Slurm's.")] = None,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="The nhc.conf to convert.")],
+    nodes: Annotated[
+        str | None, typer.Option(metavar="LIST", help="The cluster's nodes. By default, Slurm is asked.")
+    ] = None,
     config: common.ConfigOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Print an nhc.conf as a gpuhc.toml. Comments list each line that is checked in another way, or left out."""
     try:
         text = read_small(file)
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""Find what loads without an error and still cannot be what was meant: names that nothing has."""
+"""Find names in a valid config that refer to nothing: checks, programs, nodes, partitions and features."""
 
 from __future__ import annotations
 

@@ -65,10 +65,6 @@ def doctor(
     config: common.ConfigOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Check this node's set-up and slurm.conf. It says what would stop gpuhc from working, and the fix.
-
-    With NODES it asks those nodes, and also shows which differ in gpuhc's version, the config, the driver or the VBIOS.
-    """
     if nodes or partition:
         _of_nodes(common.connect(context, config), nodes or [], partition, as_json)
     settings = common.node_config(context, config)

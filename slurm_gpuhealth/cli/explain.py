@@ -65,15 +65,10 @@ def explain(
             metavar="FILE|-|WORD", help="A file, - for standard input, an XID, or a reason or its first word."
         ),
     ],
-    exit_code: Annotated[int, typer.Option(metavar="N", help="That of the command whose output this is.")] = 0,
+    exit_code: Annotated[int, typer.Option(metavar="N", help="The exit code of the tool that wrote the output.")] = 0,
     config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Explain a reason or an XID, or judge a saved log.
-
-    That is a kernel log, Fabric Manager's log, or the output of nvidia-smi, ibstat, dcgmi, a load tool or a failed job.
-    It can also be a report of NCCL's RAS, or a folder of dumps of PyTorch's flight recorder.
-    """
     explanation = _explain(source, own_config(context, config), exit_code)
     if as_json:
         findings = [{**finding.to_json(), "host": host} for host, finding in explanation.findings]

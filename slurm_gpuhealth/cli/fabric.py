@@ -17,13 +17,12 @@ def fabric(
     context: typer.Context,
     nodes: common.NodesArgument = None,
     partition: common.PartitionOption = None,
-    duration: Annotated[str, typer.Option(metavar="TIME", help="Of each all-reduce test.")] = "10s",
-    wait: Annotated[str, typer.Option(metavar="TIME", help="How long a node waits for a silent partner.")] = "2m",
+    duration: Annotated[str, typer.Option(metavar="TIME", help="How long each all-reduce runs.")] = "10s",
+    wait: Annotated[str, typer.Option(metavar="TIME", help="How long a node waits for its partner to answer.")] = "2m",
     drain: DrainOption = False,
     config: common.ConfigOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Name the nodes whose network is slow or broken. It runs all-reduces between pairs of idle or drained nodes."""
     seconds, patience = (
         common.parsed("--duration", LOAD_DURATION, duration),
         common.parsed("--wait", LOAD_DURATION, wait),

@@ -21,12 +21,13 @@ def _show(name: str, diagnosis: Diagnosis) -> None:
 
 def hang(
     context: typer.Context,
-    name: Annotated[str, typer.Argument(metavar="JOB", help="Such as 4711, or 4711_3 for a task of an array.")],
-    seconds: Annotated[int, typer.Option(metavar="N", min=1, max=600, help="How long to watch for movement.")] = 5,
+    name: Annotated[str, typer.Argument(metavar="JOB", help="A job id, such as 4711, or 4711_3 in an array.")],
+    seconds: Annotated[
+        int, typer.Option(metavar="N", min=1, max=600, help="How many seconds to watch for progress.")
+    ] = 5,
     config: common.ConfigOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Say whether a running job has stalled, and name the rank that it waits for. Its owner can run it."""
     common.check_job_id(name)
     file = common.readable_config(context, config)
     job, diagnosis = diagnose(common.slurm_for(file), file, name, seconds)

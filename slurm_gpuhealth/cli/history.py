@@ -169,21 +169,25 @@ def history(
     nodes: common.NodesArgument = None,
     partition: common.PartitionOption = None,
     since: Annotated[
-        str | None, typer.Option(metavar="TIME", help="How far back it goes, such as 7d or 2026-03-01.")
+        str | None, typer.Option(metavar="TIME", help="Only events since then, such as 7d or 2026-03-01.")
     ] = None,
     serial: Annotated[
-        str | None, typer.Option(metavar="SERIAL_OR_UUID", help="One GPU, in whichever nodes it has been.")
+        str | None, typer.Option(metavar="SERIAL_OR_UUID", help="Only this GPU, in every node that it has been in.")
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only what dry_run kept from being done.")] = False,
-    summary: Annotated[
-        bool, typer.Option("--summary", help="With --dry-run: what would have drained, and what going live drains.")
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only what gpuhc would have done without dry_run.")
     ] = False,
-    limit: Annotated[int, typer.Option(min=1, max=10_000, metavar="N", help="The newest events of each node.")] = 100,
+    summary: Annotated[
+        bool,
+        typer.Option(
+            "--summary", help="With --dry-run: sum up what would have drained, and what will drain when you go live."
+        ),
+    ] = False,
+    limit: Annotated[int, typer.Option(min=1, max=10_000, metavar="N", help="Show each node's newest N events.")] = 100,
     config: common.ConfigOption = None,
     as_json: common.JsonOption = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, for a spreadsheet.")] = False,
 ) -> None:
-    """List what gpuhc saw and did. That is on this node, on the nodes named or all nodes, or to one GPU."""
     if as_json and as_csv:
         raise UsageError("--json and --csv do not go together; choose one")
     if summary and (not dry_run or as_csv or serial is not None):

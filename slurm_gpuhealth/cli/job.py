@@ -75,11 +75,10 @@ def _as_json(run: JobRun) -> dict[str, object]:
 
 def job(
     context: typer.Context,
-    name: Annotated[str, typer.Argument(metavar="ID", help="Such as 4711, or 4711_3 for a task of an array.")],
+    name: Annotated[str, typer.Argument(metavar="ID", help="A job id, such as 4711, or 4711_3 in an array.")],
     config: common.ConfigOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Say whether the hardware or the program failed a job. Its owner can run it."""
     common.check_job_id(name)
     number, state, made = _look_up(common.own_config(context, config), name)
     status = worst(run.lead.verdict.status for run in made)

@@ -9,10 +9,9 @@ from importlib import import_module
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperGroup
 
 from slurm_gpuhealth import __version__
-from slurm_gpuhealth.cli import streams
+from slurm_gpuhealth.cli import help_text, streams
 from slurm_gpuhealth.cli.common import ConfigOption, print_json
 from slurm_gpuhealth.errors import GpuhcError
 from slurm_gpuhealth.model.findings import Status
@@ -21,64 +20,47 @@ from slurm_gpuhealth.process import leave_quickly
 
 COMPLETE = "_GPUHC_COMPLETE"  # set by the script of `gpuhc completion`
 
-# Each command, in the order of --help, and the module that has a function, or a group of commands, of that name.
-_COMMANDS = {
-    "setup": "setup",
-    "doctor": "doctor",
-    "config": "config",
-    "selftest": "selftest",
-    "check": "check",
-    "watch": "watch",
-    "explain": "explain",
-    "status": "status",
-    "job": "job",
-    "preflight": "preflight",
-    "hang": "hang",
-    "stragglers": "stragglers",
-    "advise": "advise",
-    "requalify": "requalify",
-    "maintain": "maintain",
-    "bench": "bench",
-    "fabric": "fabric",
-    "accept": "accept",
-    "drain": "overrides",
-    "resume": "overrides",
-    "note": "note",
-    "pause": "pause",
-    "unpause": "pause",
-    "history": "history",
-    "report": "report",
-    "rma": "rma",
-    "demo": "demo",
-    "completion": "completion",
-    "uninstall": "uninstall",
+# The commands, as --help and the man page list them.
+GROUPS = {
+    "For everyone": ("status", "explain", "demo"),
+    "For job owners": ("job", "hang", "stragglers", "preflight", "advise"),
+    "For administrators, day to day": (
+        *("history", "requalify", "drain", "resume", "note", "pause", "unpause", "report", "rma"),
+    ),
+    "For testing and changing nodes": ("check", "bench", "fabric", "accept", "maintain"),
+    "For setting up": ("selftest", "setup", "doctor", "config", "watch", "completion", "uninstall"),
 }
+COMMANDS = [name for names in GROUPS.values() for name in names]
+# A command is a function, or a group of commands, in the module of the same name. These are the exceptions.
+_MODULES = {"drain": "overrides", "resume": "overrides", "unpause": "pause"}
 _FIRST_STEPS = [
-    ("gpuhc status", "the whole reason, and the next step"),
-    ("gpuhc history NODE", "what happened, and what was tried"),
-    ("gpuhc requalify NODE", "repair and test it, and resume it if it passes"),
-    ("gpuhc resume NODE", "resume it untested (scontrol's resume is undone)"),
+    ("gpuhc status", "Show the whole reason, and the next step."),
+    ("gpuhc history NODE", "Show what happened, and what was tried."),
+    ("gpuhc requalify NODE", "Repair and test it, and resume it if it passes."),
+    ("gpuhc resume NODE", "Resume it untested. If you use scontrol for that, gpuhc drains the node again."),
 ]
 
 
 def load_command(name: str) -> Any:
-    found = getattr(import_module(f"slurm_gpuhealth.cli.{_COMMANDS[name]}"), name)
+    found = getattr(import_module(f"slurm_gpuhealth.cli.{_MODULES.get(name, name)}"), name)
     if isinstance(found, typer.Typer):
         return typer.main.get_command(found)
     alone = typer.Typer(add_completion=False, rich_markup_mode=None)
-    alone.command()(found)
+    alone.command(cls=help_text.Command, short_help=help_text.read(name).summary)(found)
     return typer.main.get_command(alone)
 
 
-class _LazyGroup(TyperGroup):
+class _LazyGroup(help_text.Group):
     """Imports only the command that is run. Importing them all takes longer than most commands do."""
 
+    headings = GROUPS
+
     def list_commands(self, ctx: object) -> list[str]:
-        return list(_COMMANDS)
+        return list(COMMANDS)
 
     def get_command(self, ctx: object, cmd_name: str) -> Any:
         # For a misspelt name, Typer suggests one of the commands that it has.
-        for name in [cmd_name] if cmd_name in _COMMANDS else _COMMANDS:
+        for name in [cmd_name] if cmd_name in COMMANDS else COMMANDS:
             self.add_command(load_command(name))
         return self.commands.get(cmd_name)
 
@@ -97,7 +79,10 @@ def _root(
     config: ConfigOption = None,
     version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
-    """GPU health for Slurm. Exit codes: 0 ok, 1 warning, 2 failure, 3 unknown."""
+    """GPU health for Slurm: find a fault, drain the node, repair it, test it, and resume it.
+
+    Exit codes: 0 ok, 1 warning, 2 failure, 3 unknown.
+    """
     context.obj = config
     if version:
         print(f"gpuhc {__version__}")

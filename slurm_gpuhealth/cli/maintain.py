@@ -36,7 +36,7 @@ def _change(command: str, reboot: bool, name: str, timeout: str, include_held: b
 
 def maintain(
     context: typer.Context,
-    run: Annotated[str, typer.Option(metavar="COMMAND", help="Run by /bin/sh on each node, as root.")],
+    run: Annotated[str, typer.Option(metavar="COMMAND", help="What /bin/sh runs on each node, as root.")],
     nodes: common.NodesArgument = None,
     partition: common.PartitionOption = None,
     batch: Annotated[int, typer.Option(min=1, metavar="N", help="How many nodes are changed at once.")] = 1,
@@ -44,23 +44,22 @@ def maintain(
     max_failures: Annotated[
         int, typer.Option(min=0, metavar="N", help="Start no more batches once more nodes than this have failed.")
     ] = 1,
-    timeout: Annotated[str, typer.Option(metavar="DURATION", help="Stop a command that takes longer.")] = "4h",
+    timeout: Annotated[str, typer.Option(metavar="DURATION", help="Stop a node's command after this long.")] = "4h",
     include_held: Annotated[
         bool, typer.Option("--include-held", help="Also change held nodes. They stay held.")
     ] = False,
     retry: Annotated[
-        bool, typer.Option("--retry", help="Run the command again where it failed, or its end is not known.")
+        bool, typer.Option("--retry", help="Run the command again where it failed or its result is unknown.")
     ] = False,
     name: Annotated[
-        str, typer.Option(metavar="TEXT", help="A new name makes a new change of a command that has run before.")
+        str,
+        typer.Option(
+            metavar="TEXT", show_default=False, help="Name the change. Give a new name to repeat an earlier command."
+        ),
     ] = "",
     config: common.ConfigOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Change the driver or firmware, a batch of nodes at a time. Each is drained, changed, tested and resumed.
-
-    After Ctrl-C, the same command continues. No node runs its command twice.
-    """
     common.require_nodes(nodes, partition)
     change = _change(run, reboot, name, timeout, include_held)
     transport = common.connect(context, config)

@@ -1,80 +1,75 @@
-"""Print the man page, which is made of the commands' own help: python -m slurm_gpuhealth.cli.man_page >etc/gpuhc.8"""
+"""Print the man page, which is made of the texts in help/: python -m slurm_gpuhealth.cli.man_page >etc/gpuhc.8"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import typer
 
 from slurm_gpuhealth import __version__
-from slurm_gpuhealth.cli.main import app
+from slurm_gpuhealth.cli import help_text
+from slurm_gpuhealth.cli.help_text import Block, Row
+from slurm_gpuhealth.cli.main import COMMANDS, GROUPS, load_command
 
-_HEAD = rf""".TH GPUHC 8 "2026-12-25" "gpuhc {__version__}" "System Manager's Manual"
-.SH NAME
-gpuhc \- GPU health for Slurm
-.SH SYNOPSIS
-.B gpuhc
-.I COMMAND
-.RI [ OPTIONS ]
-.SH DESCRIPTION
-Hooks in Slurm find a bad GPU and drain its node with a reason that starts with "gpuhc:".
-The node is then repaired, tested, and resumed only if it passes.
-For a drained node, begin with
-.BR "gpuhc status" ,
-which shows the whole reason and the next step.
-.SH COMMANDS"""
-_TAIL = r""".SH EXIT STATUS
-0 ok, 1 warning, 2 failure, 3 unknown, which includes bad usage and a bad config.
-.SH ENVIRONMENT
-.TP
-.B COLUMNS
-The width of help, and of tables on a terminal.
-.TP
-.B NO_COLOR
-Turns colours off.
-.TP
-.B GPUHC_CONFIG
-The config file, unless \-\-config is given.
-.TP
-.B SLURMD_NODENAME
-Slurm's name for this node, if that is not its short host name.
-.SH FILES
-.TP
-.I /etc/gpuhc
-The hooks, and the config gpuhc.toml.
-.TP
-.I /var/lib/gpuhc
-The node's history, and its log gpuhc.log.
-.SH SEE ALSO
-.BR scontrol (1),
-.BR slurm.conf (5),
-and the manual in the docs folder."""
+_TITLE = f'.TH GPUHC 8 "2026-12-31" "gpuhc {__version__}" "System Manager\'s Manual"'
+_ESCAPES = str.maketrans({"\\": r"\e", "-": r"\-", "'": r"\(aq", '"': r"\(dq", "~": r"\(ti", "^": r"\(ha"})
+_DESCRIBED_ONCE = ("--config FILE", "--json")
 
 
 def _roff(text: str) -> str:
-    return r"\&" + " ".join(text.replace("\\", r"\e").replace("-", r"\-").replace("`", "").split())
+    """Escape text. A line that starts with a dot would be a request."""
+    return (r"\&" if text.startswith(".") else "") + text.translate(_ESCAPES)
+
+
+def _rows(rows: Iterable[Row], indent: str = "") -> Iterator[str]:
+    for term, meaning in rows:
+        if not meaning:
+            yield from (".TP", _roff(term))
+        elif term == "-":
+            yield from (r".IP \(bu 2", _roff(meaning))
+        else:
+            yield from (f".TP {indent}".strip(), rf"\fB{_roff(term)}\fR", _roff(meaning))
+
+
+def _sections(blocks: Iterable[Block]) -> Iterator[str]:
+    for heading, paragraph, rows in blocks:
+        yield f".SH {_roff(heading)}" if heading else ".PP"
+        yield from [_roff(paragraph)] if paragraph else _rows(rows)
+
+
+def _list_of_commands() -> Iterator[str]:
+    yield ".SH COMMANDS"
+    for heading, names in GROUPS.items():
+        yield from (f".SS {_roff(heading)}", ".PD 0")
+        yield from _rows(((name, help_text.read(name).summary) for name in names), "12")
+        yield ".PD"
 
 
 def _command(name: str, command: Any) -> Iterator[str]:
     if inner := getattr(command, "commands", None):
         yield from (line for word, one in inner.items() for line in _command(f"{name} {word}", one))
         return
-    context = typer.Context(command, info_name=name)
-    yield ".SS " + _roff(" ".join(("gpuhc", name, *command.collect_usage_pieces(context))))
-    yield _roff(command.help)
-    for usage, text in filter(None, (parameter.get_help_record(context) for parameter in command.params)):
-        if text:
-            yield from (".TP", f".B {_roff(usage)}", _roff(text))
+    context, text = typer.Context(command, info_name=name), help_text.read(name)
+    options = tuple(row for row in help_text.options(context) if row[0] not in _DESCRIBED_ONCE)
+    yield ".SS " + _roff(f"gpuhc {name} {help_text.usage(context)}")
+    for heading, paragraph, rows in (*help_text.with_options(text.brief, options), *text.detail):
+        yield from (".PP", rf"\fI{_roff(heading)}:\fR") if heading else (".PP",)
+        if paragraph:
+            yield _roff(paragraph)
+        else:
+            yield from (".RS 2", ".PD 0", *_rows(rows), ".PD", ".RE")
 
 
 def commands() -> dict[str, Any]:
-    group: Any = typer.main.get_command(app)
-    return {name: group.get_command(None, name) for name in group.list_commands(None)}
+    return {name: load_command(name) for name in COMMANDS}
 
 
 def page() -> str:
-    return "\n".join((_HEAD, *(line for item in commands().items() for line in _command(*item)), _TAIL))
+    before, after = help_text.read("man page")
+    reference = (line for item in commands().items() for line in _command(*item))
+    parts = (*_sections(before), *_list_of_commands(), ".SH COMMAND REFERENCE", *reference, *_sections(after))
+    return "\n".join((_TITLE, ".nh", ".ad l", *parts))
 
 
 if __name__ == "__main__":

@@ -16,13 +16,12 @@ from slurm_gpuhealth.policy import notes
 
 def note(
     context: typer.Context,
-    nodes: Annotated[str, typer.Argument(metavar="NODES", help="Such as node[01-08].")],
-    text: Annotated[str | None, typer.Argument(metavar="TEXT", help="It replaces the note before.")] = None,
+    nodes: Annotated[str, typer.Argument(metavar="NODES", help="A node list, such as node[01-08].")],
+    text: Annotated[str | None, typer.Argument(metavar="TEXT", help="The note, of up to 200 characters.")] = None,
     clear: Annotated[bool, typer.Option("--clear", help="Remove the note.")] = False,
     config: common.ConfigOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Attach a ticket or a remark to nodes. It holds nothing, and shows in status, the history, the report and rma."""
     if clear == (text is not None):
         raise UsageError('give either a text or --clear, as in gpuhc note node01 "ticket 4711"')
     text = "" if text is None else short_text(text, "the note", "use --clear to remove one", notes.MAX_LENGTH)

@@ -10,9 +10,9 @@ import sys
 from typing import Any
 
 import typer
-from typer.core import TyperGroup
 
-from slurm_gpuhealth.cli.main import load_command, run
+from slurm_gpuhealth.cli import help_text
+from slurm_gpuhealth.cli.main import GROUPS, load_command, run
 
 # An option by its long name, and an argument as --help shows it.
 ALLOWED = {
@@ -35,7 +35,9 @@ def name_of(parameter: Any) -> str:
     return str(parameter.opts[0] if parameter.param_type_name == "option" else parameter.metavar)
 
 
-class _OperatorGroup(TyperGroup):
+class _OperatorGroup(help_text.Group):
+    headings = GROUPS
+
     def list_commands(self, ctx: object) -> list[str]:
         return list(ALLOWED)
 
@@ -53,7 +55,10 @@ app = typer.Typer(cls=_OperatorGroup, add_completion=False, pretty_exceptions_en
 
 @app.callback()
 def _root() -> None:
-    """The daily commands of gpuhc, for operators. Exit codes: 0 ok, 1 warning, 2 failure, 3 unknown."""
+    """The daily commands of gpuhc, for operators. Run them with sudo.
+
+    Exit codes: 0 ok, 1 warning, 2 failure, 3 unknown.
+    """
 
 
 def main() -> int:

@@ -10,7 +10,7 @@ from slurm_gpuhealth.fleet import overrides
 from slurm_gpuhealth.fleet.selection import administrator, select
 from slurm_gpuhealth.model.findings import worst
 
-Nodes = Annotated[list[str], typer.Argument(metavar="NODES", help="Such as node[01-08].")]
+Nodes = Annotated[list[str], typer.Argument(metavar="NODES", help="A node list, such as node[01-08].")]
 
 
 def report(answers: Mapping[str, overrides.Answer], as_json: bool) -> None:
@@ -26,15 +26,11 @@ def report(answers: Mapping[str, overrides.Answer], as_json: bool) -> None:
 def drain(
     context: typer.Context,
     nodes: Nodes,
-    reason: Annotated[str, typer.Option(metavar="TEXT", help="Why, for sinfo -R.")],
+    reason: Annotated[str, typer.Option(metavar="TEXT", help="Why the nodes are out. sinfo -R shows it.")],
     take_over: common.TakeOverOption = False,
     config: common.ConfigOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Hold nodes out of service. Running jobs finish. Only `resume` or `requalify --force` ends the hold.
-
-    A node that is held already keeps that hold too.
-    """
     text, transport = overrides.hold_text(reason), common.connect(context, config)
     by = administrator(transport.slurm)
     report(overrides.drain(transport, select(transport.slurm, nodes), by, text, take_over), as_json)
@@ -43,15 +39,16 @@ def drain(
 def resume(
     context: typer.Context,
     nodes: Nodes,
-    reason: Annotated[str | None, typer.Option(metavar="TEXT", help="Why, for the history.")] = None,
+    reason: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Why you resume them. The history records it.")
+    ] = None,
     take_over: common.TakeOverOption = False,
     relearn: Annotated[
-        bool, typer.Option("--relearn", help="Expect the links and ports that the nodes have now.")
+        bool, typer.Option("--relearn", help="Accept the links and ports that the nodes have now as normal.")
     ] = False,
     config: common.ConfigOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Return nodes to service without a test. The override is recorded. To test them first, use `requalify`."""
     why = "" if reason is None else overrides.short_text(reason, "--reason", "say why, or leave it out")
     transport = common.connect(context, config)
     by = administrator(transport.slurm)

@@ -22,11 +22,10 @@ def _send(context: typer.Context, nodes: list[str], seconds: float, config: str 
 def pause(
     context: typer.Context,
     nodes: Nodes,
-    length: Annotated[str, typer.Option("--for", metavar="DURATION", help="Such as 4h.")],
+    length: Annotated[str, typer.Option("--for", metavar="DURATION", help="How long, such as 4h. At most 90d.")],
     config: common.ConfigOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Keep gpuhc's hands off nodes, for maintenance. That lasts across reboots, until the time is up."""
     seconds = common.parsed("--for", values.duration(1, _LONGEST, ", which is 90 days"), length)
     _send(context, nodes, seconds, config, as_json)
 
@@ -34,5 +33,4 @@ def pause(
 def unpause(
     context: typer.Context, nodes: Nodes, config: common.ConfigOption = None, as_json: common.JsonOption = False
 ) -> None:
-    """End a pause early."""
     _send(context, nodes, 0, config, as_json)

@@ -41,18 +41,16 @@ def _program(python: str) -> str:
 def preflight(
     context: typer.Context,
     duration: Annotated[
-        str, typer.Option(metavar="TIME", help="Of the probe. Each all-reduce takes half as long.")
+        str, typer.Option(metavar="TIME", help="How long the GPUs are loaded. Each all-reduce takes half as long.")
     ] = "10s",
-    time_limit: Annotated[
-        str, typer.Option(metavar="TIME", help="For all tests. What is not done by then is unknown.")
-    ] = "5m",
+    time_limit: Annotated[str, typer.Option(metavar="TIME", help="The limit for all tests together.")] = "5m",
     python: Annotated[
-        str | None, typer.Option(metavar="PROGRAM", help="A Python with PyTorch, instead of the site's or python3.")
+        str | None,
+        typer.Option(metavar="PROGRAM", help="A Python with PyTorch. By default paths.torch_python, or else python3."),
     ] = None,
     config: common.ConfigOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Test the nodes of your own job, from inside it, and name those to exclude. It needs no root."""
     seconds = common.parsed("--duration", LOAD_DURATION, duration)
     limit = common.parsed("--time-limit", LOAD_DURATION, time_limit)
     if seconds >= limit:

@@ -114,21 +114,29 @@ def report(
     context: typer.Context,
     nodes: common.NodesArgument = None,
     partition: common.PartitionOption = None,
-    since: Annotated[str | None, typer.Option(metavar="TIME", help="How far back it goes, if not 90d.")] = None,
+    since: Annotated[
+        str | None, typer.Option(metavar="TIME", help="How far back the report goes. By default 90d.")
+    ] = None,
     output: Annotated[
-        str | None, typer.Option("--output", "-o", metavar="FILE", help=f"Instead of ./{_DEFAULT_FILE}; - is stdout.")
+        str | None,
+        typer.Option(
+            "--output", "-o", metavar="FILE", help=f"The file to write, or - for stdout. By default ./{_DEFAULT_FILE}."
+        ),
     ] = None,
-    offline: Annotated[bool, typer.Option("--offline", help="From the archive alone: contact no node.")] = False,
+    offline: Annotated[bool, typer.Option("--offline", help="Contact no node, and use only the archive.")] = False,
     csv: Annotated[
-        str | None, typer.Option(metavar="TABLE", help=f"Print GPU use instead: {', '.join(chargeback_csv.TABLES)}.")
+        str | None, typer.Option(metavar="TABLE", help=f"Print GPU use as CSV: {', '.join(chargeback_csv.TABLES)}.")
     ] = None,
-    month: Annotated[str | None, typer.Option(metavar="YYYY-MM", help="That month in UTC, or last.")] = None,
-    week: Annotated[str | None, typer.Option(metavar="YYYY-Www", help="That week from Monday in UTC, or last.")] = None,
-    summary: Annotated[bool, typer.Option("--summary", help="Print a summary for mail instead.")] = False,
+    month: Annotated[
+        str | None, typer.Option(metavar="YYYY-MM", help="Cover a month in UTC, such as 2026-03 or last.")
+    ] = None,
+    week: Annotated[
+        str | None, typer.Option(metavar="YYYY-Www", help="Cover a week in UTC, such as 2026-W11 or last.")
+    ] = None,
+    summary: Annotated[bool, typer.Option("--summary", help="Print a summary in plain text, for mail.")] = False,
     config: common.ConfigOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Write one HTML file about the fleet. It has a map, incidents, trends, GPU use and each node's timeline."""
     _refuse_conflicts(as_json, output, csv, summary)
     _periods(since, week, month, time.time())  # refuse a mistake before the fetch, which can take minutes
     table = None if csv is None else common.parsed("--csv", _TABLE, csv)

@@ -30,22 +30,19 @@ def requalify(
     partition: common.PartitionOption = None,
     drained: Annotated[bool, typer.Option("--drained", help="Only nodes that gpuhc has drained.")] = False,
     level: Annotated[
-        int | None, typer.Option(min=1, max=4, metavar="N", help="The dcgmi diag level, instead of the config's.")
+        int | None,
+        typer.Option(min=1, max=4, metavar="N", help="The dcgmi diag level, instead of recovery.diag_level."),
     ] = None,
-    repair: Annotated[Repair | None, typer.Option(help="Instead of the repair that the fault calls for.")] = None,
-    no_resume: Annotated[bool, typer.Option("--no-resume", help="Leave the nodes that pass drained.")] = False,
+    repair: Annotated[Repair | None, typer.Option(help="Use this repair, whatever the fault calls for.")] = None,
+    no_resume: Annotated[bool, typer.Option("--no-resume", help="Keep the nodes drained even if they pass.")] = False,
     take_over: common.TakeOverOption = False,
     force: Annotated[
-        bool, typer.Option("--force", help="End the newest hold, and allow a --level below what is owed.")
+        bool, typer.Option("--force", help="End one hold, and allow a lower --level than the fault requires.")
     ] = False,
-    detach: Annotated[bool, typer.Option("--detach", help="Start the work and return.")] = False,
+    detach: Annotated[bool, typer.Option("--detach", help="Start the work, and do not wait for it.")] = False,
     config: common.ConfigOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Repair and test nodes, and resume those that pass. It first drains them, and waits for their jobs.
-
-    The nodes do the work. Ctrl-C stops following it, and the same command follows it again.
-    """
     if not (nodes or partition or drained):
         raise UsageError("say which nodes: name them, as in node[01-08], or give --partition or --drained")
     transport = common.connect(context, config)

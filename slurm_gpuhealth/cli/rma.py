@@ -17,16 +17,19 @@ from slurm_gpuhealth.model.text import one_line
 
 def rma(
     context: typer.Context,
-    node: Annotated[str | None, typer.Argument(metavar="NODE")] = None,
+    node: Annotated[
+        str | None, typer.Argument(metavar="NODE", help="The node. It can be left out with --serial.")
+    ] = None,
     gpu: Annotated[int | None, typer.Option(metavar="N", min=0, help="Only this GPU, by nvidia-smi's number.")] = None,
     serial: Annotated[
         str | None, typer.Option(metavar="SERIAL_OR_UUID", help="Only this GPU, also after it has been removed.")
     ] = None,
-    output: Annotated[str | None, typer.Option(metavar="DIR", help="A new directory, not ./rma-NODE-TIME.")] = None,
+    output: Annotated[
+        str | None, typer.Option(metavar="DIR", help="The directory to create. By default ./rma-NODE-TIME.")
+    ] = None,
     config: common.ConfigOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Collect what a vendor asks for. That is serials, versions, a timeline, XIDs, diag output and a bug report."""
     if node is None and serial is None:
         raise UsageError("say which GPUs the RMA is for: name a node, or give --serial")
     if gpu is not None and serial is not None:

@@ -32,12 +32,12 @@ def _print(test: run.Selftest) -> None:
 def selftest(
     context: typer.Context,
     save: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Write the raw readings, with serials and names replaced.")
+        str | None,
+        typer.Option(metavar="FILE", help="Save the raw readings to a new file, with serials and names replaced."),
     ] = None,
     config: common.ConfigOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Try every source on this node, read-only. It says which worked."""
     settings = common.node_config(context, config)
     if save is not None:
         saved.check_path(save)

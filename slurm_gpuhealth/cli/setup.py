@@ -18,7 +18,6 @@ def setup(
     config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Write the hooks and a first config. It prints the lines for slurm.conf."""
     installed = install(directory, node_config(context, config))
     if as_json:
         print_json(**installed._asdict())

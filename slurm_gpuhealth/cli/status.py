@@ -83,17 +83,18 @@ def status(
     context: typer.Context,
     nodes: common.NodesArgument = None,
     partition: common.PartitionOption = None,
-    state: Annotated[str | None, typer.Option(metavar="LIST", help="Only these, such as held,warning,idle.")] = None,
+    state: Annotated[
+        str | None, typer.Option(metavar="LIST", help="Only nodes in these states, such as held,warning.")
+    ] = None,
     problems: Annotated[
-        bool, typer.Option("--problems", help="Only the nodes that are not ok, and nothing if all are.")
+        bool, typer.Option("--problems", help="Only nodes that are not ok. Prints nothing if all are.")
     ] = False,
-    gpus: Annotated[bool, typer.Option("--gpus", help="Each GPU of the nodes named.")] = False,
-    watch: Annotated[bool, typer.Option("--watch", help="Show it again and again, until Ctrl-C.")] = False,
-    interval: Annotated[str, typer.Option(metavar="TIME", help="For --watch.")] = "10s",
+    gpus: Annotated[bool, typer.Option("--gpus", help="Also show each GPU of the nodes that you name.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep refreshing, until Ctrl-C.")] = False,
+    interval: Annotated[str, typer.Option(metavar="TIME", help="How often --watch refreshes.")] = "10s",
     config: common.ConfigOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Show which nodes are out, why, and what to do next. Any user can run it."""
     if watch and as_json:
         raise UsageError("--json prints one object, so it does not go with --watch")
     if gpus and not nodes:

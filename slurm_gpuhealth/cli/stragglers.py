@@ -63,13 +63,16 @@ def _show(found: Comparison, problems: dict[int, str]) -> None:
 
 def stragglers(
     context: typer.Context,
-    job: Annotated[str, typer.Argument(metavar="ID|FOLDER", help="A job's number, or its step timers' folder.")],
-    steps: Annotated[int, typer.Option(min=MIN_STEPS, max=KEPT_STEPS, metavar="N", help="The last N steps.")] = 100,
-    margin: Annotated[str, typer.Option(metavar="SHARE", help="How much slower a straggler is.")] = "5%",
+    job: Annotated[
+        str, typer.Argument(metavar="ID|FOLDER", help="A job id, or the folder that its step timers write to.")
+    ],
+    steps: Annotated[
+        int, typer.Option(min=MIN_STEPS, max=KEPT_STEPS, metavar="N", help="Compare the last N steps.")
+    ] = 100,
+    margin: Annotated[str, typer.Option(metavar="SHARE", help="How much slower a rank must be to be named.")] = "5%",
     config: common.ConfigOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Name the rank and GPU that a training job waits for. Its owner can run it."""
     if not re.fullmatch(r"[0-9]{1,3}(\.[0-9]{1,3})?%", margin) or not float(margin[:-1]):
         raise UsageError(f"--margin: {one_line(margin, 40)!r} is not a percentage above 0; write one such as 5%")
     if re.fullmatch(r"[0-9]+[_+][0-9]+", job):

@@ -1,4 +1,4 @@
-"""The standard streams, for cron and pipes: they outlive their reader, and follow NO_COLOR and COLUMNS."""
+"""The standard streams. A command goes on when their reader leaves, and they follow NO_COLOR and COLUMNS."""
 
 from __future__ import annotations
 
@@ -75,6 +75,6 @@ def columns() -> int | None:
 
 
 def has_a_reader() -> bool:
-    """A command that prints without end must ask, since no error stops it."""
+    """Say whether stdout can still be written. A command that prints forever must ask, since no error stops it."""
     raw = _raw_stdout()
     return not (isinstance(raw, _Output) and raw.has_failed)

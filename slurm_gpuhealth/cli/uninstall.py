@@ -40,11 +40,12 @@ def uninstall(
     directory: Annotated[
         str | None, typer.Option("--dir", metavar="DIR", help="Where the hooks are, if not beside the config.")
     ] = None,
-    keep_hooks: Annotated[bool, typer.Option("--keep-hooks", help="For hooks that other nodes share.")] = False,
+    keep_hooks: Annotated[
+        bool, typer.Option("--keep-hooks", help="Leave the hooks active, for other nodes that share them.")
+    ] = False,
     config: common.ConfigOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Stop gpuhc on this machine. It leaves hooks that let every job run, and resumes no node."""
     if directory and not os.path.isdir(directory):
         raise UsageError(f"--dir: {directory} is not a folder; give the one that gpuhc setup wrote to")
     beside = directory and os.path.join(directory, FILE_NAME)

@@ -10,7 +10,6 @@ from slurm_gpuhealth.errors import UsageError
 
 
 def watch(context: typer.Context, config: ConfigOption = None) -> None:
-    """Stay resident, to drain at once on a fault. It also spares each Prolog its checks. SIGHUP reloads the config."""
     settings = node_config(context, config, strict=False)
     if not settings.file:
         raise UsageError(
