@@ -26,7 +26,7 @@ Layer = dict[str, dict[Any, Any]]  # parsed values, by section and key
 
 
 class Block(NamedTuple):
-    """A [[nodes]] block. It is for the nodes that fit all that it gives of a match, partitions and features."""
+    """A [[nodes]] block. A node must fit each of `match`, `partitions` and `features` that the block has."""
 
     name: str  # such as nodes[2]
     layer: Layer  # without the keys that have a mistake
@@ -41,6 +41,7 @@ class Block(NamedTuple):
 
     @property
     def matters_to_a_head_node(self) -> bool:
+        """Whether the block sets a key that a head node may use. Asking sinfo for features is slow on a large fleet."""
         names = {*filter(None, self.layer), *self.layer.get("", ())}
         return not names <= _ONLY_FOR_CHECKS
 

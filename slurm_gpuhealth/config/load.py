@@ -88,12 +88,13 @@ class ConfigFile:
         if definition is None and (open_blocks := [b for b in self.blocks if b.by_group and b.may_be_for(node)]):
             from slurm_gpuhealth.config.provisional import provisional
 
-            # A block with a mistake stops its nodes' checks, and the key that it lacks may be any.
+            # A block with a mistake stops the checks of its nodes, and this node may turn out to be one of them.
             dry_run = config.dry_run or any(block.mistakes for block in open_blocks)
             return provisional(config._replace(dry_run=dry_run), [block.layer for block in open_blocks])
         return config
 
     def settings(self, node: str, blocks: Iterable[Block]) -> Config:
+        """Apply the top of the file to the defaults, and then these blocks. A later block wins, key by key."""
         config = Config(node, self.file, by_group=self.by_group)
         for layer in (self.top, *(block.layer for block in blocks)):
             config = _applied(config, layer)

@@ -1,4 +1,9 @@
-"""The node's end of the transport. Usage: agent CONFIG NODE REQUEST, where the request is JSON."""
+"""The node's end of the transport. Usage: agent CONFIG NODE REQUEST, where the request is JSON.
+
+Under srun the agent only stores a request, and the Prolog of the next srun starts the worker. The agent cannot start
+it: with ConstrainDevices=yes a step is denied the GPUs, and with proctrack/cgroup its children die with it. Over ssh
+neither is true, so the agent starts the worker itself.
+"""
 
 from __future__ import annotations
 
@@ -29,8 +34,8 @@ from slurm_gpuhealth.sources import host
 
 # Killing srun does not end its command, so a follower ends by itself, and the head node starts another.
 _FOLLOW_TIME = 300
-_RESULT_KEEPS = 3600
-_WORKER_STARTS = 90  # at the next health check, where the Prolog cannot start it
+_RESULT_KEEPS = 3600  # how long a result that nobody has seen is reported in place of a new run
+_WORKER_STARTS = 90  # how long to wait for the worker. If the Prolog cannot start it, the next health check does
 _DRY_RUN = "dry_run is on, so nothing was done"
 _REQUEST_LOST = "the node has lost its store, and the request with it; run the command again"
 _SPEAKING = threading.Lock()
@@ -62,7 +67,10 @@ def _submit(node: Node, asked: dict[str, Any]) -> None:
 
 
 def _run_to_follow(node: Node, request: Request) -> Run | None:
-    """The run that serves this request, if there is one. An unattended run that does not will give way to it."""
+    """Return the unfinished run that already does what this request asks, or None if a new run is needed.
+
+    An unattended run that does something else stops for the new run. Any other run raises UsageError.
+    """
     if not (runs := node.store.unfinished_runs()):
         return None
     running = runs[-1].request
@@ -77,9 +85,10 @@ def _run_to_follow(node: Node, request: Request) -> Run | None:
 
 
 def _store_request(node: Node, manager: IncidentManager, run: Run) -> Run:
-    """Store the request with the holds that it ends, or for a bench runs under. No later hold is among them.
+    """Store the request, and the node's present holds: --force ends those, and a bench runs in spite of them.
 
-    If another hold would remain, the run ends here, so that the caller is shown that hold even with --detach.
+    A hold that is placed later is not affected. If a hold would remain after --force, the run ends here, so that the
+    caller is shown that hold even with --detach.
     """
     request, shown = run.request, []
     if request.force or request.kind is RunKind.BENCH:
@@ -292,7 +301,7 @@ def main(config_file: str, name: str, request: str) -> None:
     try:
         if asked["protocol"] != protocol.VERSION or asked["op"] not in _OPERATIONS:
             raise UsageError("the node runs another release of gpuhc; install the same one as on this machine")
-        # An override or a read must work whatever is wrong in the node's block. No test or change starts on half of it.
+        # An override or a read must work despite a mistake in the node's [[nodes]] block. A test or change must not.
         file, lenient = ConfigFile(find(config_file), strict=False), asked["op"] not in ("submit", "maintain")
         node = Node(file.on_node(name, despite_mistakes=lenient), "agent", strict=True)
         if node.config.provisional:

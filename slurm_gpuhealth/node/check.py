@@ -70,7 +70,7 @@ def check(config: Config, level: int, wanted: Sequence[str], suite: Suite | None
         ]
     )
     gpus = _select(wanted, [gpu.gpu for gpu in seen.gpus] or passive.known_gpus(node))
-    findings = _without_repeats([*seen.findings, *_on_record(node)])
+    findings = passive.without_repeats([*seen.findings, *_on_record(node)])
     if wanted:
         findings = [f for f in findings if not f.gpu or f.gpu.number in [gpu.number for gpu in gpus]]
     if level:
@@ -93,10 +93,6 @@ def _ports(node: Node, seen: passive.Observation) -> list[tuple[Port, bool]]:
     for name in watched:
         ports.setdefault(name, Port(name, "MISSING" if was_read else "UNKNOWN", "", None, "", None, None))
     return [(port, name in watched) for name, port in ports.items()]
-
-
-def _without_repeats(findings: list[Finding]) -> list[Finding]:
-    return list({finding.key: finding for finding in reversed(findings)}.values())[::-1]
 
 
 def _select(wanted: Sequence[str], gpus: Sequence[Gpu]) -> list[Gpu]:

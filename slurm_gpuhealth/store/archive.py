@@ -1,4 +1,7 @@
-"""What a head node has fetched from the nodes. It outlasts a node that is down, and a store that is lost."""
+"""What a head node has fetched from the nodes. It outlasts a node that is down, and a store that is lost.
+
+It knows only what has been fetched. Fetching the same rows again adds no duplicates.
+"""
 
 from __future__ import annotations
 

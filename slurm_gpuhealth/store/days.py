@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from slurm_gpuhealth.model.readings import GpuReading
 
-KEPT = 400
+KEPT = 400  # days
 
 
 def note(db: sqlite3.Connection, gpus: Sequence[GpuReading]) -> None:

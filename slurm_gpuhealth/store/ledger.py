@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from slurm_gpuhealth.store.records import Rows
 
-# What is kept of each node: the newest rows of each table, by the column that orders them.
+# For each table, the column that orders its rows, and how many of each node's newest rows are kept.
 KEPT = {
     "incidents": ("opened", 5000),
     "days": ("day", 1100),

@@ -1,6 +1,9 @@
 """The schema, as the steps that build it. `PRAGMA user_version` counts the steps that a store has taken.
 
-A released step is never edited: a change is a new step at the end.
+A released step is never edited: a change is a new step at the end. A store with a later schema is left untouched.
+
+Add no field to the stored JSON of an Incident, a Run or a Request, because release 0.1 could not read it after a
+rollback or on a head node. Use a memo instead. A Finding can take more fields.
 """
 
 from __future__ import annotations

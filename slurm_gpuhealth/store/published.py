@@ -1,4 +1,7 @@
-"""Jobs' records in a directory that all nodes share. Root owns the folders, so no user can plant a link in them."""
+"""Jobs' records in a directory that all nodes share. Root owns the folders, so no user can plant a link in them.
+
+A record is at record_dir/(ID // 10000)/ID/NODE.RESTART.json, and only the job's owner and root can read it.
+"""
 
 from __future__ import annotations
 

@@ -7,7 +7,7 @@ import sqlite3
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-# What an archive has had of a store: its lowest event id, and the id and the time of its newest event.
+# How far an archive has read a store's events: the store's lowest event id, and the id and the time of its newest.
 Position = Sequence[float]
 # The same for the other tables, by their names.
 Marks = Mapping[str, Any]

@@ -1,4 +1,8 @@
-"""The part of a store that is worth keeping across a boot, as plain JSON values."""
+"""The part of a store that is worth keeping across a boot, as plain JSON values.
+
+It has the closed incidents, the events, the test results and MEMOS. It leaves out requests and the log cursor, which
+belong to one boot, and the open incident, which the node rebuilds from its reason in Slurm.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,8 @@
 """Turn a whole nhc.conf into the tables of a gpuhc.toml.
 
 In NHC, all the lines that match a node add up. In gpuhc a block's list replaces the one before it, so nodes that have
-the same lines share one block, which has the whole lists.
+the same lines share one block, which has the whole lists. A block lists the nodes that its lines match today, so a node
+that is added to the cluster later is in no block.
 """
 
 from __future__ import annotations

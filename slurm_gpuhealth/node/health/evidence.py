@@ -17,7 +17,7 @@ from slurm_gpuhealth.sources import host
 
 Message = dict[str, Any]
 
-MAX_DIAG_SIZE = 1_000_000
+MAX_DIAG_SIZE = 1_000_000  # bytes of one run's output; the next two limits are for all runs together
 MAX_DIAG_TOTAL = 10_000_000
 MAX_DIAG_FILES = 50
 MAX_BUG_REPORT = 50_000_000

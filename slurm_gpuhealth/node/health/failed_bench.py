@@ -29,7 +29,7 @@ def _publish(node: Node) -> None:
 
 
 def note(node: Node, command: str, found: Sequence[Finding]) -> None:
-    """Store and publish the failures that are no fault of the open incident."""
+    """Store and publish, as warnings, the failures that the open incident does not already have."""
     if not (failures := having(Status.FAILURE, found)):
         return
     with node.lock("node", Deadline.after(_TIME)):
@@ -66,18 +66,21 @@ def _is_of_the_network(warning: Finding) -> bool:
 
 
 def tests_passed(node: Node, *, measured: bool) -> None:
-    """Only a run that has measured the GPUs ends their warnings. Those of the network need a pair test."""
+    """End the GPUs' warnings if the run measured their speeds. Only a pair test ends a network warning."""
     if measured:
         _end(node, lambda warning: not _is_of_the_network(warning))
 
 
 def forget(node: Node) -> bool:
-    """An administrator accepts the node as it is. Return whether it had any such warning."""
+    """End all these warnings, when an administrator accepts the node as it is. Return whether there were any."""
     had_any = bool(findings(node))
     _end(node, lambda warning: True)
     return had_any
 
 
 def pair_test_passed(node: Node, speed: float) -> None:
-    """A lone pair always passes, so the speed must also reach what the other pairs did when the node failed."""
+    """End the network warnings if `speed` matches that of the other pairs when the node failed.
+
+    Passing is not enough, because a lone pair has no other to be compared with, and always passes.
+    """
     _end(node, lambda w: _is_of_the_network(w) and not pairs.falls_short([w], speed, node.config.speed))

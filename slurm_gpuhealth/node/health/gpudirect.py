@@ -1,4 +1,4 @@
-"""Check the way from the GPUs to the watched network ports."""
+"""Check the PCIe paths from the GPUs to the watched network ports."""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ from slurm_gpuhealth.policy.swaps import changes, swap_event
 
 Json = dict[str, Any]
 
-MAX_REMOVED = 64
+MAX_REMOVED = 64  # GPUs that the node remembers after they have left it; the head node's archive keeps all
 
 
 def _counts(reading: GpuReading) -> dict[str, int]:

@@ -58,7 +58,7 @@ def known_gpus(node: Node) -> tuple[Gpu, ...]:
 def has_no_gpus(node: Node, state: NodeState) -> bool:
     """Whether neither Slurm nor the config gives the node a GPU, and it has never shown one.
 
-    Slurm's count is not asked of a node that only `expect.gpus` drained, since it was in service just as it is.
+    Slurm's GPU count is ignored if only a wrong `expect.gpus` drained the node, since it was in service without GPUs.
     """
     expected, incident = node.config.expect.gpus, node.store.incident()
     by_mistake = incident and {fault.setting for fault in incident.faults} == {"expect.gpus"} and not known_gpus(node)
@@ -79,7 +79,7 @@ def _read_log(node: Node, deadline: Deadline) -> Observation:
 
 
 def _unless_of_a_display(node: Node, finding: Finding) -> Finding:
-    """A display card that its driver does not support fails at each boot, on every node that has one."""
+    """Turn a display card's failure into a warning. One that its driver does not support fails at every boot."""
     if finding.status is not Status.FAILURE or finding.tag not in ("bind", "amdgpu"):
         return finding
     pci, gpus = finding.gpu.pci if finding.gpu else finding.part, [gpu.pci for gpu in known_gpus(node)]
@@ -108,6 +108,11 @@ def named(findings: Sequence[Finding], gpus: Sequence[Gpu]) -> list[Finding]:
     """Fill in the identity of each finding's GPU. The kernel log gives only its PCI address."""
     by_pci = {gpu.pci: gpu for gpu in gpus}
     return [f._replace(gpu=by_pci.get(f.gpu.pci, f.gpu)) if f.gpu else f for f in findings]
+
+
+def without_repeats(findings: Sequence[Finding]) -> list[Finding]:
+    """Keep only the first finding of each key."""
+    return list({finding.key: finding for finding in reversed(findings)}.values())[::-1]
 
 
 def observe_log(node: Node, deadline: Deadline) -> Observation:

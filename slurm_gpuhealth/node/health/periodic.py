@@ -133,9 +133,9 @@ def dcgm(node: Node, seen: Observation, deadline: Deadline, booting: bool = Fals
 
 
 def _due(node: Node) -> list[SiteCheck]:
-    """The health check's site checks, and any other that has asked for a repair.
+    """Return the health check's site checks, and any other site check whose failure waits for a repair.
 
-    Recovery skips the repair of a circumstantial fault that the health check no longer sees.
+    Those must run too, because recovery skips the repair of a circumstantial fault that the health check does not see.
     """
     incident = node.store.incident() if node.flagged else None
     waiting = {f.tag for f in (incident.faults if incident else ()) if f.remedy is not Remedy.RETEST}

@@ -1,4 +1,9 @@
-"""Store a node's standing warnings, and publish them in its Slurm Comment and to its jobs."""
+"""Store a node's standing warnings, and publish them in its Slurm Comment and to its jobs.
+
+A warning stands until a check no longer finds it or, if it came from the kernel log, for a day. It keeps the figures
+that it had when it began, so that the Comment is not rewritten for each new reading. A Comment that someone else wrote,
+such as Slinky's pod data, is never replaced.
+"""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ from slurm_gpuhealth.node.jobs import records, running
 from slurm_gpuhealth.node.jobs.environment import HookJob
 from slurm_gpuhealth.node.runtime import marks
 
-_PASS_IS_FRESH = 600
+_PASS_IS_FRESH = 600  # after a job that succeeded, GPUs that passed the diag within this time are not tested again
 
 
 def run(hook: HookRun) -> None:

@@ -76,6 +76,7 @@ def _observe(hook: HookRun) -> Observation:
 
 
 def _check(hook: HookRun) -> None:
+    """Check the node and act on the result. A healthy node calls Slurm only hourly, or when it has a test to start."""
     node, seen, jobs = hook.node, _observe(hook), running.listed(hook.node)
     may_ask = not routine.is_backing_off(node)
     due = may_ask and routine.hourly_is_due(node)

@@ -1,4 +1,8 @@
-"""The Prolog: refuse a job on a node that has a fault."""
+"""The Prolog: refuse a job on a node that has a fault.
+
+Slurm holds a batch job after MaxBatchRequeue refused launches, in spite of nohold_on_prolog_fail. Each refusal drains
+a node, so that takes several bad nodes in a row.
+"""
 
 from __future__ import annotations
 

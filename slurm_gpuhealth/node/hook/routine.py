@@ -12,7 +12,8 @@ from slurm_gpuhealth.policy.ownership import Owner, owner
 
 _HOUR = 3600
 _SHORTEST_GAP = 600  # between two hourly calls, when the first was out of turn
-_FIRST_PAUSE, _LONGEST_PAUSE = 120, 1800
+_FIRST_PAUSE, _LONGEST_PAUSE = 120, 1800  # between calls while Slurm does not answer
+# A node looks for a drain to adopt at every health check for its first _EAGER seconds in service, and then less often.
 _EAGER, _LONGEST_QUIET = 300, 900
 
 

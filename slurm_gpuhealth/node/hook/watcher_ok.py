@@ -3,6 +3,9 @@
 The first line holds the uptime at which the checks began, in hundredths of a second; the watcher's pid; and the boot
 id. In a dry run the word "dry-run" follows, so that the wrapper finds no match with the boot id and ignores the file.
 The next three lines hold the path of the boot id, the path of the watcher's config, and its name for the node.
+
+The file counts for FRESH seconds. So a fault that only NVML shows can miss a job that starts within that time, and with
+a `watch.interval` of that length or more the Prolog cannot rely on the file.
 """
 
 from __future__ import annotations

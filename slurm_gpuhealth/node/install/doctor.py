@@ -30,6 +30,7 @@ from slurm_gpuhealth.sources import host
 from slurm_gpuhealth.sources.holders import DRM, drm_module
 
 READ_HOOK_ERROR = "read the whole error in the file hook-error, in the node's state_dir"
+
 # The fix for a check that cannot run, or that warns of a setting, keyed by a phrase in the finding's summary.
 _FIXES = {
     **diag.FIXES,
@@ -91,7 +92,7 @@ def _permissions(config: Config, directory: str) -> Iterator[Finding]:
 
 
 def _other_prologs(values: str, directory: str) -> Iterator[Finding]:
-    """Name the Prologs that Slurm runs besides ours, and that do not let our own steps pass."""
+    """Name the Prologs that Slurm runs besides ours, and that would also run for gpuhc's own srun steps."""
     ours = os.path.join(directory, "prolog")
     paths = [path for value in values.split("\n") for path in sorted(glob.glob(value))]
     others = {path: files.read_text(path) or "" for path in paths if os.path.realpath(path) != os.path.realpath(ours)}

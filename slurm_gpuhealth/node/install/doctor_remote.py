@@ -1,4 +1,4 @@
-"""A node's answer to `gpuhc doctor NODES`. The agent may be denied the GPUs, so it goes by the last health check."""
+"""A node's answer to `gpuhc doctor NODES`. The agent may be denied the GPUs, so it uses the last health check."""
 
 from __future__ import annotations
 

@@ -107,7 +107,7 @@ def _end_run(node: Node, removal: Removal) -> None:
 
 
 def _end_withholding(node: Node, removal: Removal) -> None:
-    """No hook would guard the GPU once its placeholder has ended, so the node drains."""
+    """Drain a node that has a withheld GPU, since no hook would keep jobs off it once its placeholder job has ended."""
     try:
         with IncidentManager(node, None, Deadline.after(_PATIENCE)) as manager:
             if (current := withholding.load(node)) and current.step is not isolation.Step.DONE:

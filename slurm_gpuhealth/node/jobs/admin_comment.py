@@ -28,6 +28,11 @@ def _appended(before: str, text: str) -> str:
     return _SEPARATOR.join(part for part in dict.fromkeys(parts) if part in kept or part not in ours)
 
 
+def requeue_entry(count: int, limit: int) -> str:
+    """Return the entry for a job's `count`th requeue. `requeues` parses it, so its words must not change."""
+    return f"requeued the job ({count} of at most {limit})"
+
+
 def requeues(comment: str) -> int:
     """Return how often gpuhc has requeued the job, according to its AdminComment.
 

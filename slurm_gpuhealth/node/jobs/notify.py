@@ -1,4 +1,8 @@
-"""Tell a job what happened to its GPU, and signal, requeue or restart it where the site has chosen that."""
+"""Tell a job what happened to its GPU, and signal, requeue or restart it where the site has chosen that.
+
+Slurm takes no notice for a job that has ended, so a job that the fault killed at once learns of it only from
+`gpuhc job`. An allocation from `salloc --no-shell` has no output, and gets only the AdminComment.
+"""
 
 from __future__ import annotations
 
@@ -31,9 +35,9 @@ _RUNNING = ("RUNNING", "SUSPENDED", "CONFIGURING")
 
 
 class _NotYet(Exception):
-    """The job is COMPLETING, which hides how it ended, and in which it cannot be changed.
+    """The job must be tried again shortly.
 
-    Or another of its nodes is about to requeue it.
+    Either it is COMPLETING, when Slurm hides how it ended and refuses changes, or another node is about to requeue it.
     """
 
 
@@ -145,7 +149,7 @@ class _Run:
         if not (now := self._settled()) or now.state not in (*_RUNNING, "FAILED"):
             return None  # another of its nodes has requeued it, or it was cancelled, which a requeue would undo
         self._jobs.requeue(state)
-        self._note(said := f"requeued the job ({done + 1} of at most {limit})")
+        self._note(said := admin_comment.requeue_entry(done + 1, limit))
         return said
 
     def _restart(self, said: str) -> None:

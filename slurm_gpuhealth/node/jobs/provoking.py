@@ -1,4 +1,4 @@
-"""Whether a job has been named for provoking faults, and what its owner is told."""
+"""Tell the owner of a job whose runs keep ending in the same GPU fault, so that the job is the likely cause."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def run_name(job_id: int, restart: int) -> str:
 
 
 def notice(node: Node, job_id: int, restart: int, deadline: Deadline | None = None) -> str | None:
-    """Return the message for the owner of a job that has been named. It waits for a search that has just begun."""
+    """Return the message for the owner, or None unless this run provokes faults. It waits for a running search."""
     cause_search.wait(node, memos.CAUSES_READ, deadline)
     for sighting in cause_search.own_sightings(node):
         if sighting.named and sighting.run == run_name(job_id, restart):

@@ -1,4 +1,8 @@
-"""Build and store the record of a job's run on this node."""
+"""Build and store the record of a job's run on this node.
+
+GPU-seconds count physical GPUs, so a shared GPU counts in full for each of its jobs. An event's time is when gpuhc
+read of the fault, which without the watcher can be one HealthCheckInterval late.
+"""
 
 from __future__ import annotations
 
@@ -83,6 +87,7 @@ def end(node: Node, job: Job, env: Mapping[str, str], *, looked: bool) -> None:
     Reading its output and publishing the record can hang on a file system, so a separate task does those.
     """
     ended = _exit(env)
+    # A cancelled job can look like a success to the Epilog, and its output is then not read.
     output = _output(node, job, env) if ended and any(ended.values()) else None
     known = {key: env.get(name) for key, name in _FROM_SLURM.items()}
     node.store.end_job(

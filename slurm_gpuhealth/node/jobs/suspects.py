@@ -69,14 +69,14 @@ def findings(node: Node) -> list[Finding]:
 
 
 def _named_by_preflight(node: Node, tested: float) -> list[Finding]:
-    """Any one user can raise this flag, so it earns a test, and no warning that other users would see."""
+    """Return a cause for a test if a preflight named this node. Any user can do that, so it is never a warning."""
     if preflight_flag.raised_at(node.name) <= max(tested, time.time() - suspects.WINDOW):
         return []
     return [Finding("suspect", Status.WARNING, "the node, which failed a user's gpuhc preflight", None, Remedy.RETEST)]
 
 
 def _causes_for_a_test(node: Node) -> list[Finding]:
-    """The suspects, and a preflight's word and the kernel's warnings of a crash since the last such test."""
+    """Return the suspects, and any preflight report or kernel crash warning since the last test of suspects."""
     tested = node.recall(memos.SUSPECT_TESTED)
     crashes = [w.finding for w in warnings.standing(node) if w.finding.tag in _CRASHES and w.since > tested]
     crashes = [crash for crash in crashes if crash.remedy is Remedy.RETEST]

@@ -1,4 +1,7 @@
-"""Replace what identifies a machine, a site or a person in text. One value always gets one alias."""
+"""Replace what identifies a machine, a site or a person in text. One value always gets one alias.
+
+Aliases are numbered in the order of their first use, so that none can be traced back to its value.
+"""
 
 from __future__ import annotations
 

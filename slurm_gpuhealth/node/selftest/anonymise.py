@@ -1,4 +1,10 @@
-"""Find the identifiers in each kind of reading, and replace them with aliases."""
+"""Find the identifiers in each kind of reading, and replace them with aliases.
+
+Replaced: UUIDs, serials, GUIDs, MAC and IP addresses, the names of hosts, users, processes and interfaces, pids, job
+ids, paths, unusual names of cards and services, and all of Slurm's record but _SLURM_KEPT.
+Kept: models, PCI addresses, versions, counters, temperatures, memory addresses and the time since boot. A name that
+gpuhc does not know, in a tool's free text, also stays, so a person must read the file before sharing it.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Put raw readings through the parsers and checks of `gpuhc check --level 1`. It reads nothing of this machine."""
+"""Put raw readings through the parsers and checks of `gpuhc check --level 1`. It reads nothing of this machine.
+
+Unlike `gpuhc check`, it judges the whole kernel log, also the lines that hooks have handled. It leaves out site checks,
+the faults in the store, second readings, and the rule that every required test must have passed.
+"""
 
 from __future__ import annotations
 
@@ -97,7 +101,7 @@ def findings(readings: Json, saved_background: Json, live: NvmlReading | None = 
     if gpus and (report := _health(readings)):
         found += health_findings(report, gpus, config, seen_xids.locations(found))
     found += _host(readings, config)
-    found = list({finding.key: finding for finding in reversed(found)}.values())[::-1]
+    found = passive.without_repeats(found)
     return [*found, *dict.fromkeys(_tests(readings, gpus, config, bool(having(Status.FAILURE, found))))]
 
 

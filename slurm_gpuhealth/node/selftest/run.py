@@ -1,4 +1,7 @@
-"""Try each source in turn, and judge what they said."""
+"""Try each source in turn, and judge what they said.
+
+This writes only lock files, in a state_dir that exists, and a temporary folder for the diag.
+"""
 
 from __future__ import annotations
 

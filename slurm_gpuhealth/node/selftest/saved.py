@@ -1,4 +1,17 @@
-"""The file that `--save` writes, and that the tests replay."""
+"""The file that `--save` writes, and that the tests replay.
+
+It is a JSON object with these keys:
+
+- `format`, `gpuhc` and `about`: FORMAT, the version that wrote it, and a contributor's own description.
+- `sources`: each source's `verdict` and `seconds`.
+- `expected`: the `findings`, in any order, and under `slurm` the node's state as it was parsed.
+- `background`: what the readings are judged against; see `background.py`.
+- `readings`: the raw answers, by source. The kernel log has records as /dev/kmsg gives them, NVML has each call with
+  its answers (see `sources/nvml_recording.py`), dcgmi has each command's `args`, `code`, `out` and `err`, and Slurm has
+  the lines of `scontrol show node`. The other sources have what their probe said.
+
+`tests/unit/test_replay.py` replays every such file in `tests/fixtures/selftest/`.
+"""
 
 from __future__ import annotations
 

@@ -13,6 +13,8 @@ Json = dict[str, Any]
 
 
 class Verdict(RankedEnum):
+    """A source answered and was understood; is not installed or out of reach; was left alone; or hung or broke."""
+
     WORKED = "worked"
     ABSENT = "absent"
     SKIPPED = "skipped"

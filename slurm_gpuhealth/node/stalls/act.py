@@ -66,7 +66,7 @@ class StalledJob:
             self._say(found, text := f"the job is left running, as {why_not}")
             self._note(text)
             return
-        done = "cancelled the job" if wish == "cancel" else f"requeued the job ({count} of at most {limit})"
+        done = "cancelled the job" if wish == "cancel" else admin_comment.requeue_entry(count, limit)
         self._say(found, text := f"{done}, as it asked")
         time.sleep(1)  # slurmctld passes on a notice in the background, and a job that is gone loses it
         if found := self._running():

@@ -19,7 +19,7 @@ from slurm_gpuhealth.node.runtime.task_main import run_task
 def _work(node: Node, lock: Lock, args: list[str]) -> int:
     hook = HookRun(node, Deadline.after(node.config.healthcheck.deadline))
     seen = hook.observe()
-    # A hook would load a missing driver, which the unit forbids here.
+    # A hook would load a missing driver, but the watcher's systemd unit forbids that, so leave it to the hooks.
     seen = seen._replace(findings=[f for f in seen.findings if not nvml.is_not_loaded(f)])
     state = record_and_drain(node, seen, hook.deadline, only_news=True)
     undrained = state is None and having(Status.FAILURE, seen.findings) and not node.config.dry_run

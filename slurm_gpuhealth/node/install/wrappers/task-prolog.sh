@@ -19,7 +19,8 @@ case ${TORCH_NCCL_DEBUG_INFO_PIPE_FILE:-} in /dev/shm/gpuhc-pipe.*) forget TORCH
 # PyTorch's flight recorder. Every release reads these older names, and prefers the newer TORCH_FR_ ones. So a
 # program that sets either name later has its way.
 [ -n "${TORCH_NCCL_TRACE_BUFFER_SIZE+set}${TORCH_FR_BUFFER_SIZE+set}" ] || echo "export TORCH_NCCL_TRACE_BUFFER_SIZE=2000"
-# Without this, PyTorch also looks at the pipe only every eight minutes.
+# Each rank then writes its record when a collective times out. Without this, PyTorch also looks at the pipe only every
+# eight minutes. How PyTorch handles errors is left alone: by default it already ends a process that has timed out.
 [ -n "${TORCH_NCCL_DUMP_ON_TIMEOUT+set}" ] || echo "export TORCH_NCCL_DUMP_ON_TIMEOUT=1"
 
 if [ -z "${TORCH_NCCL_DEBUG_INFO_TEMP_FILE+set}${TORCH_FR_DUMP_TEMP_FILE+set}" ]; then
@@ -32,6 +33,7 @@ if [ -z "${TORCH_NCCL_DEBUG_INFO_TEMP_FILE+set}${TORCH_FR_DUMP_TEMP_FILE+set}" ]
     fi
 fi
 
+# Writing to a rank's pipe makes it dump its record and go on. gpuhc removes neither the pipes nor the dumps.
 # PyTorch ends the job if it cannot make the pipe. A folder of ours would be missing in a container, and on a node
 # that a launcher reaches by ssh. /dev/shm is wherever NCCL runs, and the random name keeps jobs apart in it.
 if [ -z "${TORCH_NCCL_DEBUG_INFO_PIPE_FILE+set}" ] && [ -w /dev/shm ] && read -r random </proc/sys/kernel/random/uuid; then
