@@ -58,5 +58,5 @@ def test_mistakes_on_the_node(cluster):
     assert "nvidia-persistenced" in found["persistence", "warning"]
     assert found["dcgm.ignore_errors", "warning"].startswith("52 means bad hardware")
     assert "No module named" in found["hooks", "failure"]
-    assert f"{cluster.dir}/etc/epilog, and others can write it" in cluster.gpuhc("doctor", on="node01").stdout
+    assert f"{cluster.dir}/etc/epilog as root, but others can write it" in cluster.gpuhc("doctor", on="node01").stdout
     assert {("nvidia-smi", "warning"), ("dry_run", "warning"), ("expect.gpus", "warning")} <= found.keys()

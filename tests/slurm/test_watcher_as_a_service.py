@@ -77,7 +77,7 @@ def test_the_hooks_do_not_trust_a_watcher_that_was_given_another_name(cluster):
     cluster.start("gpuhc", "watch", env={**cluster.env, "SLURMD_NODENAME": "other"})
     wait_for_verdict(cluster)
     (found,) = (f for f in report(cluster.gpuhc("doctor", "--json"))["findings"] if f["check"] == "watcher")
-    assert "for other, not node01" in found["summary"]
+    assert "node name other, not node01" in found["summary"]
     cluster["node01"].inject("xid95", 3)
     cluster.wait(lambda: helpers.events(cluster, "dry-run"), "the fault to be seen in a dry run")
     wait_for_verdict(cluster)

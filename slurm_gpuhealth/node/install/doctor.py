@@ -135,7 +135,7 @@ def _reset(node: Node) -> Iterator[Finding]:
             fix = f"stop that process, or add {holder.unit or 'its systemd unit'} to recovery.stop_services"
         yield advice("reset", f"{holder} holds the GPUs open, so a reset would fail", fix)
     if (module := drm_module(node.config.paths.sysfs)) and module.users:
-        fix = "add its user, such as a display manager, to recovery.stop_services, or do not load the module"
+        fix = "add the service that uses it, such as a display manager, to recovery.stop_services, or do not load it"
         yield advice("reset", f"the {DRM} module is in use, so a reset would fail", fix)
     elif module:
         released.append(f"the {DRM} module")
