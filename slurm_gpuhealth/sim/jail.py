@@ -41,7 +41,7 @@ def main(directory: str, *program_folders: str) -> None:
     socket.sethostname("localhost")
     for folder in filter(os.path.isdir, _EMPTIED):
         if os.path.realpath(directory).startswith(f"{folder}/"):
-            sys.exit(f"{folder} must be hidden, so TMPDIR cannot lie in it")
+            sys.exit(f"the simulator hides {folder}, so set TMPDIR to a folder outside it")
         _mount("tmpfs", folder, "tmpfs")
     dangerous = [f"{place}/{name}" for place in program_folders for name in _PROGRAMS]
     devices = [f"/dev/{name}" for name in os.listdir("/dev") if name.startswith("nvidia") or name in ("kmsg", "log")]

@@ -179,7 +179,11 @@ def test_a_run_repeats_and_reports_a_loss_as_a_loss(tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("text", "options", "error"),
-    [("[]", [], "is not a fault trace"), ("{", [], "is no fault trace"), ("[]", ["--load", "85"], "from 0.01 to 0.95")],
+    [
+        ("[]", [], "is not a fault trace"),
+        ("{", [], "is not a fault trace"),
+        ("[]", ["--load", "85"], "from 0.01 to 0.95"),
+    ],
 )
 def test_bad_input_is_refused(tmp_path, capsys, text, options, error):
     (tmp_path / "trace.json").write_text(text)
