@@ -31,7 +31,7 @@ class Blame(RankedEnum):
 
 
 class Notice(RankedEnum):
-    """What a job can be told, from the mildest to the gravest."""
+    """What a job can be told, from the least to the most severe."""
 
     APPLICATION = "application error"
     MAY_FINISH = "may finish"
@@ -70,7 +70,7 @@ def effects(cause: Finding, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     tags = {pci: tag for tag, _, pci in (location.partition(" ") for location in cause.related) if tag in _RUINOUS}
     for gpu in gpus:
         if gpu.pci in tags and cause.gpu and gpu.pci != cause.gpu.pci:
-            summary = f"an NVLink failed with {cause.gpu.label}"
+            summary = f"an NVLink failed because of the fault on {cause.gpu.label}"
             yield Finding(
                 "xid", Status.FAILURE, summary, gpu, basis=Basis.CIRCUMSTANTIAL, code=tags[gpu.pci], seq=cause.seq
             )
@@ -103,7 +103,7 @@ def notice(event: Event, job: Job) -> Notice | None:
 
 
 def is_news(new: Notice, heard: Sequence[str]) -> bool:
-    """Whether a notice is graver than all that the job has heard.
+    """Whether a notice is more severe than all that the job has been given so far.
 
     One fault shows in the kernel log, in NVML and on the other GPUs' links, and a program can log XIDs at will.
     """

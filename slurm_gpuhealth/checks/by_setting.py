@@ -1,4 +1,4 @@
-"""Tell the failures that only a setting causes. The same setting is on every node, so they are circumstantial."""
+"""Mark failures that only a setting causes. A wrong setting is on every node, so they are circumstantial."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def caused_by(setting: str, finding: Finding) -> Finding:
 
 
 def judged(judge: Callable[[Expect], Iterable[Finding]], expect: Expect) -> list[Finding]:
-    """Judge a reading against `expect`, and mark each failure that would go if one expectation were taken back."""
+    """Judge a reading against `expect`, and mark each failure that would go away if one of its keys were unset."""
     findings = list(judge(expect))
     if not having(Status.FAILURE, findings):
         return findings

@@ -38,7 +38,7 @@ def judge(reading: CudaReading, devices: int, gpu: Gpu | None = None) -> Iterato
             else Finding(CHECK, Status.OK, f"the CUDA test was skipped: {missing.summary}", code="skipped")
         )
     elif reading.error in _BUSY:
-        yield unknown(CHECK, "another process holds it", gpu)
+        yield unknown(CHECK, "the CUDA test could not run: another process holds the GPU or its memory", gpu)
     elif reading.error == _UNCORRECTABLE:
         yield failure("uncorrectable memory error in the CUDA test", Remedy.RESET, Basis.CONCLUSIVE)
     elif reading.error:

@@ -1,4 +1,8 @@
-"""Minimum speeds, as shares of the datasheet figures. They catch a node whose GPUs are all equally slow."""
+"""Minimum speeds, as shares of the datasheet figures. They catch a node whose GPUs are all equally slow.
+
+The shares are model-labelled estimates, and have not been tried on real GPUs. They do not allow for clocks that a site
+has locked low.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +14,14 @@ from slurm_gpuhealth.model.readings import GpuReading
 
 _METRICS = ("probe.bf16", "probe.fp32", "probe.memory")
 # By form, in the order of _METRICS. A datasheet assumes the boost clock, which a long matrix product cannot hold
-# within the power limit, least of all on a small card. Memory keeps its clock. docs/speed.md reasons each share.
+# within the power limit, least of all on a small card. Memory keeps its clock, so a copy should reach 70% or more,
+# and less where ECC takes bandwidth from GDDR.
 _SHARES = {
+    # The best BF16 shapes reach 78-87% (stas00/ml-engineering). A long run is held lower, so the floor is half of that.
     "module": (0.40, 0.40, 0.50),
+    # A card has about half a module's power. The FP32 peak of an A40 or L40 also counts units shared with integer work.
     "card": (0.30, 0.25, 0.50),
+    # At 70 to 150 W, a T4, L4 or A10 may sustain no more than a third of its peak.
     "small": (0.20, 0.20, 0.40),
 }
 

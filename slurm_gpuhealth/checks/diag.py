@@ -101,12 +101,13 @@ def judge(
     reported = {result.dcgm_id for result in report.results if result.status != "skip"}
     for dcgm_id, gpu in report.gpus:
         if not reported & {dcgm_id, None}:
-            yield unknown(CHECK, "no test ran on it", gpu)
+            yield unknown(CHECK, "dcgmi diag ran no test on this GPU", gpu)
     for test in dict.fromkeys(result.test for result in report.results if result.status == "skip"):
         yield Finding(CHECK, Status.OK, f"the {test} test was skipped", code="skipped")
 
 
 def _voids_a_pass(error: DiagError, finding: Finding) -> bool:
+    """Whether the error keeps its test from counting as a pass."""
     error_id = _id_of(error)
     if error_id is None or error_id in diag_pcie.PEER_COPIES:  # DCGM ends the pcie test at a failed copy
         return True

@@ -35,7 +35,7 @@ def link(finding: Finding, error_id: int, text: str, context: CheckContext | Non
         return finding
     gpu, value = _reading(finding.gpu, context), int(measured[1])
     if gpu is None:
-        summary = "DCGM doubts its PCIe link, and NVML could not be read"
+        summary = "DCGM reports a slow or narrow PCIe link, and NVML could not be read to confirm it"
         return finding._replace(status=Status.UNKNOWN, summary=summary, remedy=Remedy.NONE)
     by_design = finding._replace(status=Status.OK, remedy=Remedy.NONE)
     if error_id == WIDTH:
@@ -81,7 +81,8 @@ def peer_copies(findings: Sequence[Finding], report: DiagReport, context: CheckC
     """Judge all the failed peer-to-peer copies of a run together, because DCGM blames both ends of each.
 
     An IOMMU or ACS breaks them between all cards, from the node's first day. One bad GPU is in every pair that fails.
-    DCGM 3 names no pairs and two GPUs are only one pair, so there the two causes look the same.
+    DCGM 3 names no pairs and two GPUs are only one pair, so there the two causes look the same. DCGM also lists only
+    16 failed copies, so where copies have never worked, faults in both of the first two cards look like the IOMMU too.
     """
     pairs = [set(pair) for pair in _failed_copies(report)]
     in_all = set.intersection(*pairs) if pairs else set()

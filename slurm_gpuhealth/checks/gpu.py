@@ -21,7 +21,7 @@ _FAULTS = {
 }
 # Without these queries a GPU cannot be called healthy. Any other query that fails skips its check.
 _ESSENTIAL = ("handle", "uuid", "pci", "ecc", "row_remap")
-_LIMIT_IF_NONE = 88
+_LIMIT_IF_NONE = 88  # degrees C, for a GPU that reports no temperature limit of its own
 
 
 @check("gpu_lost", needs="gpu")
@@ -33,7 +33,7 @@ def answers(gpu: GpuReading, context: CheckContext) -> Iterator[Finding]:
         # A dead GPU often answers UNKNOWN instead of GPU_IS_LOST.
         yield failure(gpu, "does not answer NVML", Remedy.REBOOT, code="lost")
     elif _UNKNOWN in errors.values():
-        yield circumstantial(gpu, "answers only part of NVML", Remedy.RESET, code="lost")
+        yield circumstantial(gpu, "fails some NVML queries with an unknown error", Remedy.RESET, code="lost")
     elif failed := [f"{q} (error {c})" for q, c in errors.items() if c not in _UNSUPPORTED or q == "handle"]:
         yield unknown("", f"NVML could not read {', '.join(failed)}", gpu.gpu)
 
@@ -54,11 +54,11 @@ def slowdown(gpu: GpuReading, context: CheckContext) -> Iterator[Finding]:
     if events & 0x80:
         yield circumstantial(gpu, "slowed by the external power brake", Remedy.RETEST)
     elif events & 0x40:
-        yield circumstantial(gpu, "slowed by its hardware for heat", Remedy.RETEST)
+        yield circumstantial(gpu, "hardware thermal slowdown is active", Remedy.RETEST)
     elif events & 0x8:
-        yield circumstantial(gpu, "slowed by its hardware", Remedy.RETEST)
+        yield circumstantial(gpu, "hardware slowdown is active", Remedy.RETEST)
     elif events & 0x20:
-        yield warning(gpu, "slowed by its driver for heat")
+        yield warning(gpu, "software thermal slowdown is active")
 
 
 @check("temperature", needs="temperature")

@@ -14,8 +14,8 @@ from slurm_gpuhealth.model.findings import Basis, Finding, Remedy, Status
 from slurm_gpuhealth.model.gpus import Gpu, pci_address
 from slurm_gpuhealth.model.value import NamedTuple
 
-# Any message that a rule can match holds one of these, so that the rest are passed over cheaply.
 _NETWORK_KEYWORDS = ("efa 0000:", "infiniband ", "cxi_")  # the messages of network_lines begin with these
+# Any message that a rule can match holds one of these, so that the rest are skipped cheaply.
 KEYWORDS = (
     *("NVRM: ", " Error", "mlx5_core ", "mce: ", "EDAC ", " failure", "nvidia", "amdgpu", "atal"),
     *("shut down due", "Shutting down f", "system read-only", " controller", "ready; abort"),
@@ -52,7 +52,7 @@ RULES = (
     Rule("offbus", _FAIL, Remedy.REBOOT, "was off the bus when the driver loaded", rf"NVRM: The NVIDIA GPU {_GPU}.{{0,200}}fallen off the bus and is not responding"),
     # The last line of that record, which is all that `grep fallen` leaves.
     Rule("offbus", _FAIL, Remedy.REBOOT, "a GPU was off the bus when the driver loaded", "NVRM: fallen off the bus and is not responding"),
-    Rule("rminit", _WARN, Remedy.NONE, "could not start, for want of host memory", rf"NVRM: (?:GPU {_GPU}: )?RmInitAdapter failed! \(0x[0-9a-f]+:0x51:"),
+    Rule("rminit", _WARN, Remedy.NONE, "could not start: the host was out of memory", rf"NVRM: (?:GPU {_GPU}: )?RmInitAdapter failed! \(0x[0-9a-f]+:0x51:"),
     Rule("rminit", _FAIL, Remedy.REBOOT, "failed to start", rf"NVRM: (?:GPU {_GPU}: )?RmInitAdapter failed!"),
     # A display card that the driver does not support fails its probe on every node that has one.
     Rule("bind", _FAIL, Remedy.REBOOT, "the driver could not bind it", rf"nvidia: probe of {_GPU} failed with error", Basis.CIRCUMSTANTIAL),
@@ -63,7 +63,7 @@ RULES = (
     Rule("uvm", _FAIL, Remedy.REBOOT, "the driver asks for a reboot", r"(?:NVRM: )?(?:\w+: )?uvm encountered global fatal error"),
     Rule("gone", _FAIL, Remedy.REBOOT, "the driver has lost a GPU", rf"{_CHATTER}.*\[NV_ERR_GPU_IS_LOST\]", Basis.CIRCUMSTANTIAL),
     Rule("nvrm", _WARN, Remedy.NONE, "a program's driver library does not match the kernel module", "NVRM: API mismatch: "),
-    Rule("gsp", _WARN, Remedy.RETEST, "GSP timeouts are too many to log", rf"NVRM: (?:\w+: )?Rate limiting GSP RPC error prints for GPU at PCI:{_GPU}"),
+    Rule("gsp", _WARN, Remedy.RETEST, "had so many GSP firmware timeouts that the driver stopped logging them", rf"NVRM: (?:\w+: )?Rate limiting GSP RPC error prints for GPU at PCI:{_GPU}"),
     Rule("nvlink", _WARN, Remedy.RETEST, "NVLink discovery failed", r"NVRM: (?:GPU\d+ )?knvlinkDiscoverPostRxDetLinks.*failed!"),
     Rule("reset", _WARN, Remedy.RETEST, "the driver reports that a GPU needs a reset", rf"{_CHATTER}.*\[NV_ERR_RESET_REQUIRED\]"),
     Rule("aer", _FAIL, Remedy.REBOOT, "fatal PCIe error", rf"nvidia {_GPU}{_AER}{_FATAL}"),
@@ -85,13 +85,14 @@ RULES = (
     Rule("mce", _FAIL, Remedy.REBOOT, "uncorrected machine check", rf"{_MCE}CPU \d+: Machine Check Exception: \w+ Bank \d+: [abef][0-9a-f]{{15}}"),
     Rule("mce", _FAIL, Remedy.REBOOT, "uncorrected machine check", rf"{_MCE}Machine check: (?:Processor context corrupt|Action required|Data load in unrecoverable)"),
     # Found in the bank later, most often after the reboot that it caused. Some boards leave harmless ones with bit 60 clear.
-    Rule("mce", _WARN, Remedy.RETEST, "an uncorrected machine check was on record", rf"{_MCE}CPU \d+: Machine Check: \w+ Bank \d+: [bf][0-9a-f]{{15}}"),
+    Rule("mce", _WARN, Remedy.RETEST, "an uncorrected machine check was found, probably from the previous boot", rf"{_MCE}CPU \d+: Machine Check: \w+ Bank \d+: [bf][0-9a-f]{{15}}"),
     Rule("mce", _WARN, Remedy.NONE, "corrected host errors", rf"{_MCE}Machine check events logged|EDAC MC\d+: \d+ CE (?!invoked oom-killer)\w.* on .*\bpage:0x"),
     # Firmware numbers what it reports as it happens. A record without a number is from the boot before.
     Rule("firmware", _FAIL, Remedy.REBOOT, "the firmware reported a fatal hardware error", rf"\{{\d+\}}{_FIRMWARE}fatal|Kernel panic - not syncing: Fatal hardware error"),
     Rule("firmware", _WARN, Remedy.RETEST, "a fatal hardware error ended the last boot", rf"{_FIRMWARE}fatal|\[Hardware Error\]: +Error \d+, type: fatal"),
     Rule("firmware", _WARN, Remedy.NONE, "the firmware reported an uncorrected hardware error", rf"(?:\{{\d+\}})?{_FIRMWARE}recoverable"),
     Rule("drive", _FAIL, Remedy.REPLACE, "the drive is dead", r"nvme (?P<part>nvme\d+): (?:Disabling device after reset|Removing after probe) failure"),
+    # The drive often comes back after its controller is reset.
     Rule("drive", _WARN, Remedy.NONE, "the drive stopped answering", r"nvme (?P<part>nvme\d+): (?:controller is down|Device not ready; abort|I/O .{1,80} timeout, (?:reset|disable) controller)"),
     # A SAN's disks look local, and fail on all nodes at once.
     Rule("filesystem", _FAIL, Remedy.REBOOT, "its file system has stopped", rf"XFS {_LOCAL_DISK}: (?:Filesystem has been shut down|(?!User initiated).*Shutting down filesystem)", Basis.CIRCUMSTANTIAL),
@@ -102,7 +103,7 @@ RULES = (
     Rule("amdgpu", _FAIL, Remedy.REBOOT, "failed to reset", rf"{_AMD}(?:GPU reset\(\d+\) failed|GPU Recovery Failed)"),
     # Firmware that is missing from the image gives this on every node.
     Rule("amdgpu", _FAIL, Remedy.REBOOT, "failed to start", rf"{_AMD}Fatal error during GPU init", Basis.CIRCUMSTANTIAL),
-    Rule("amdgpu", _WARN, Remedy.NONE, "has bad data that nothing has read yet", rf"{_AMD_COUNT}deferred hardware errors"),
+    Rule("amdgpu", _WARN, Remedy.NONE, "has a deferred hardware error, in data that nothing has read yet", rf"{_AMD_COUNT}deferred hardware errors"),
     Rule("amdgpu", _WARN, Remedy.NONE, "is near its limit of bad pages, or was reset", rf"{_AMD}(?:RAS records:\d+ exceeds 90%|GPU reset begin)"),
     # A reset usually cures these, and a program can hang a ring.
     Rule("amdgpu", _WARN, Remedy.NONE, "stopped answering", rf"{_AMD}(?:SMU: I'm not done with|MES failed to respond|{_RING_HUNG})"),

@@ -15,7 +15,7 @@ from slurm_gpuhealth.model.text import one_line
 SITE = "site"
 # The kernel keeps a little more or less memory for itself from one version to the next. A DIMM is 3% or more.
 _MEMORY_SLACK = 0.01
-_NOT_DEFINED = "Slurm has not told the node its definition; is slurmctld up?"
+_NOT_DEFINED = "the node could not get its CPUs and RealMemory from Slurm; check that slurmctld is up"
 
 
 def _failure(check: str, part: str, summary: str) -> Finding:

@@ -1,6 +1,7 @@
 """Judge this node's IMEX daemon by its own row and column of the domain's table.
 
-The state of the domain is left out: one tray under repair makes it DEGRADED for all the others.
+The state of the domain is left out: one tray under repair makes it DEGRADED for all the others. IMEX channels
+are not checked, since Slurm makes one only for a job, in a mount that the hooks do not see.
 """
 
 from __future__ import annotations

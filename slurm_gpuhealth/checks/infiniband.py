@@ -2,6 +2,10 @@
 
 A port that is down is a fault only if it is expected to be up. The rules hold for every kind of network, though
 they and their settings are named for InfiniBand.
+
+`expect.ports` names the ports to watch. Without it, `for_jobs` chooses them, and the node learns their rates and PCIe
+widths at its first healthy run. Until then a dead port looks like one that was never cabled, so it fails only against
+`expect.ib_ports`, and otherwise at most warns. Ports that release 0.1 learned and jobs do not use also only warn.
 """
 
 from __future__ import annotations
@@ -33,7 +37,7 @@ def _as_warnings(findings: Iterable[Finding], more: str = "") -> list[Finding]:
 
 
 def _is_plane(name: str) -> bool:
-    """Whether it is one plane of an XDR port. Those devices only serve the subnet manager."""
+    """Whether the device is one plane of an XDR port. Those devices only serve the subnet manager."""
     return name.startswith("smi")
 
 
@@ -70,7 +74,7 @@ def for_jobs(ports: Sequence[Port], known: Rates | None = None) -> list[Port]:
 
 
 def dead_fabric(ports: Sequence[Port]) -> list[Port]:
-    """Return the ports of a kind that is wholly down, if that kind looks more like the jobs' than any that is up.
+    """Return the ports of a model of card whose ports are all down, if jobs more likely use those than the ones up.
 
     A port that is down does not tell its rate, and looks like one that was never cabled.
     """
@@ -110,7 +114,7 @@ def _values(ports: Iterable[Port]) -> dict[str, float]:
 
 
 def _corrected(ports: Sequence[Port], learned: Mapping[str, float]) -> dict[str, float]:
-    """Return the baselines with the choice of ports put right: release 0.1 may have learned management ports.
+    """Return the baselines with the choice of ports corrected: release 0.1 may have learned management ports.
 
     Nothing is forgotten. Such ports are marked, and the jobs' ports are added if none of them was learned.
     """
@@ -142,7 +146,7 @@ def learn(
 
 
 class _Node:
-    """A node's ports, sorted out with the help of what it has learned."""
+    """A node's ports, split into the jobs' ports and the others with the help of what the node has learned."""
 
     def __init__(self, ports: Sequence[Port], past: Baselines) -> None:
         self.all, self.ports = ports, without_planes(ports)
@@ -190,7 +194,7 @@ def _counted_by_release_0_1(ports: Sequence[Port]) -> list[Port]:
 
 
 def _counts_other_ports(node: _Node, count: int, rate: float) -> bool:
-    """Whether a count that the jobs' ports do not reach is of a whole link layer, as in release 0.1, and is met."""
+    """Whether `expect.ib_ports` counts a whole link layer, as in release 0.1, and that layer has enough good ports."""
     if any(port.unread for port in node.jobs):  # it may count representors
         return True
     good = len(_good(node.jobs, rate))
@@ -200,7 +204,7 @@ def _counts_other_ports(node: _Node, count: int, rate: float) -> bool:
 
 
 def _short_of_count(node: _Node, count: int, rate: float) -> list[Finding]:
-    """Name the ports that are to blame, as far as that can be told."""
+    """Return the failures for too few good ports. They name the ports at fault if those can be identified."""
     if learned := node.shortfalls({name: rate for name, was in node.rates.items() if was >= rate}):
         return learned
     pools = [node.jobs, *_grouped(node.ports, "layer")]
@@ -268,7 +272,7 @@ def _speed(port: Port, ports: Sequence[Port], past: Baselines, is_new: bool) -> 
     faster = sum(rate > port.rate for rate in rates) if port.rate else 0
     is_a_rail = len(rates) % _RAILS == 0 and faster % _RAILS != 0
     if port.rate and faster >= 3 * rates.count(port.rate) and (is_new or is_a_rail):
-        summary = f"runs at {port.rate:g} Gb/s, and its like at {max(rates):g}"
+        summary = f"runs at {port.rate:g} Gb/s, and other ports of its kind at {max(rates):g}"
         yield _finding("ib_slow", port.name, summary, Status.WARNING)
     was = past.learned.get(f"{port.name} {_WIDTH}", 0)
     if port.width and port.width < was:

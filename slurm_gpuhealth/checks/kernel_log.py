@@ -67,7 +67,7 @@ def _explains(cause: _Burst, effect: _Burst) -> bool:
 
 
 def _adds_nothing(burst: _Burst, others: Iterable[_Burst]) -> bool:
-    """Whether it only accompanies a failure that says more: one that names the GPU, or that a rule could read."""
+    """Whether the burst only accompanies a failure that says more: one that names the GPU, or that matched a rule."""
     finding = burst.finding
     is_vague = finding.tag == "bind" and not finding.gpu
     if not is_vague and finding.tag not in (unread_lines.CODE, pcie_errors.ON_A_PORT):
@@ -150,7 +150,10 @@ class Scanner:
             self._keys[likeness] = key
 
     def _after_port_error(self, gpu: Gpu, record: KernelRecord) -> Finding | None:
-        """The kernel asks each device under a port to recover from the port's error, and so names the GPUs there."""
+        """Return a recent fatal error of a PCIe port as this GPU's failure, if there was one.
+
+        The kernel asks each device under the port to recover from the error, and so names the GPUs there.
+        """
         errors = [b for b in self._bursts.values() if b.finding.tag == pcie_errors.ON_A_PORT and _near(b.last, record)]
         return pcie_errors.laid_to(gpu, errors[-1].finding) if errors else None
 
@@ -166,7 +169,15 @@ class Scanner:
                         finding=_absorbed(bursts[key].finding, bursts.pop(effect).finding)
                     )
         found = _without_echoes([b.finding for b in bursts.values() if not _adds_nothing(b, bursts.values())])
-        overflow = [unknown("kernel_log", f"more than {MAX_FINDINGS} different errors")] if self._overflowed else []
+        overflow = (
+            [
+                unknown(
+                    "kernel_log", f"the log has more than {MAX_FINDINGS} different errors, and the rest are not listed"
+                )
+            ]
+            if self._overflowed
+            else []
+        )
         return found + overflow
 
     def _finished(self, burst: _Burst) -> Finding:
@@ -208,4 +219,6 @@ def completeness(problem: str, lost: int, seq: int) -> Iterator[Finding]:
     if problem:
         yield unknown("kernel_log", problem)
     if lost:
-        yield Finding("kernel_log", Status.WARNING, f"{lost} kernel records were overwritten unread", seq=seq)
+        yield Finding(
+            "kernel_log", Status.WARNING, f"{lost} kernel records were overwritten before gpuhc read them", seq=seq
+        )

@@ -1,4 +1,8 @@
-"""Find the NVLink whose counters creep up over days while its siblings' stand still."""
+"""Find an NVLink whose counters grow over days while those of the node's other links do not.
+
+The check `nvlink_errors` compares readings minutes apart, and so misses a slow rise. This check only ever warns, since
+no test could show that the link is cured. Its thresholds are judgements, and have met only simulated hardware.
+"""
 
 from __future__ import annotations
 
@@ -24,8 +28,8 @@ Growth = list[list[float]]
 
 class _Rule(NamedTuple):
     word: str
-    least: int  # in the window
-    times: int  # the siblings' usual growth
+    least: int  # the least growth within the window that counts
+    times: int  # and it must be this many times the growth that three in four of the node's links stay within
 
 
 # Healthy links correct errors, at rates that differ widely. They hardly ever have to recover.

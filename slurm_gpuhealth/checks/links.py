@@ -110,13 +110,13 @@ def nvlinks(gpu: GpuReading, context: CheckContext) -> Iterator[Finding]:
         # A direct link to a GPU with MIG on is down by design. A link to a switch should stay up.
         switched = gpu.fabric or (is_on_a_baseboard(gpu) and len(context.gpus) > _MOST_GPUS_WITHOUT_A_SWITCH)
         if switched:
-            yield warning(gpu, f"{now} of {wanted:g} links are up, perhaps since a peer has MIG on")
+            yield warning(gpu, f"{now} of {wanted:g} links are up, perhaps because another GPU has MIG on")
     elif now < wanted:
         yield circumstantial(gpu, f"{now} of {wanted:g} links are up", Remedy.RESET)
     elif configured is None and gpu.nvlinks and is_on_a_baseboard(gpu):
         if not now and 0 in others:
             # A virtual machine may be given such GPUs without their links.
-            yield warning(gpu, "no link is up; if that is meant, set expect.nvlinks = 0")
+            yield warning(gpu, "no link is up; if that is intended, set expect.nvlinks = 0")
         elif learned is None and gpu.fabric and 0 < now < len(gpu.nvlinks):
             yield warning(gpu, f"{now} of {len(gpu.nvlinks)} links are up; set expect.nvlinks if more should be")
 

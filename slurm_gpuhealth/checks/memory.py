@@ -41,7 +41,7 @@ def row_remap(gpu: GpuReading, context: CheckContext) -> Iterator[Finding]:
 def repair(gpu: GpuReading, context: CheckContext) -> Iterator[Finding]:
     # This only warns: if the repair cannot wait, the driver's recovery action asks for a reset.
     if gpu.repair_pending:
-        yield warning(gpu, "a spare channel or unit takes over at the next reset", code="spare")
+        yield warning(gpu, "a memory channel or TPC repair waits for the next reset", code="spare")
 
 
 @check("sram", needs="sram_exceeded")

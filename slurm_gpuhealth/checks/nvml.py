@@ -61,7 +61,7 @@ def judge(reading: NvmlReading, context: CheckContext, known: Sequence[Gpu], hun
 
 
 def _repair_for(known: Sequence[Gpu]) -> Remedy:
-    """No reboot gives GPUs to a node that has never shown one, even on its PCI bus."""
+    """Return the repair for missing GPUs. A reboot cannot help a node that has never had one, even on its PCI bus."""
     return Remedy.REBOOT if known else Remedy.RETEST
 
 

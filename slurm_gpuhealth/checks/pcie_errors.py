@@ -1,4 +1,4 @@
-"""Lay a fatal PCIe error on a port to the GPUs beneath that port."""
+"""Attribute a fatal error of a PCIe port to the GPUs beneath that port."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ ON_A_PORT = "aer_port"
 
 
 def at_its_source(error: Finding) -> Finding:
-    """A root port passes on the errors of all devices beneath it. The kernel resets only the link of their source."""
+    """Attribute the error to the device that had it, and not to the root port that reported it.
+
+    A root port passes on the errors of all devices beneath it, and the kernel resets only the link of their source.
+    """
     source = re.search(rf": AER: .* error (?:received:|message received from) ({ADDRESS})", error.evidence)
     if not source or source[1] == error.part:
         return error
@@ -26,7 +29,10 @@ def laid_to(gpu: Gpu, error: Finding) -> Finding:
 
 
 def placed(findings: Sequence[Finding], beneath: Callable[[str], Sequence[Gpu]]) -> Iterator[Finding]:
-    """`beneath(port)` gives the GPUs under a port. The log alone names them only if their driver cannot recover."""
+    """Replace each port's error with a failure of every GPU that `beneath(port)` gives.
+
+    The log itself names those GPUs only if their driver cannot recover.
+    """
     for finding in findings:
         gpus = beneath(finding.part) if finding.tag == ON_A_PORT else ()
         yield from [laid_to(gpu, finding) for gpu in gpus] or [finding]

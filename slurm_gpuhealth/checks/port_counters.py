@@ -1,7 +1,10 @@
 """Judge the counters of a network port, by their names in sysfs.
 
 Only the port's own link and card can fail it. A dead peer or a cancelled job raises the counters of loss on
-healthy nodes, so those only warn.
+healthy nodes, so those only warn. The thresholds have not been tuned on a real fabric.
+
+RoCE's congestion notifications and out-of-order packets are no fault. Counters that only `ethtool -S` shows, such as
+pause storms, are not read.
 """
 
 from __future__ import annotations
@@ -12,7 +15,7 @@ from slurm_gpuhealth.model.baselines import Baselines
 from slurm_gpuhealth.model.findings import Basis, Finding, Remedy, Status
 from slurm_gpuhealth.model.readings import Port
 
-_FLAPS = 3
+_FLAPS = 3  # a port that went down this often since the earlier reading fails
 _ANY = 0
 
 # The growth per minute at which each counter warns.
@@ -71,11 +74,13 @@ def judge(port: Port, past: Baselines) -> Iterator[Finding]:
     counters = port.counters or {}
     yield from _flaps(port, counters, past)
     if names := _growing(port, _LINK_ERRORS, past):
-        yield _warning("ib_errors", port, f"counts errors: {names}")
+        yield _warning("ib_errors", port, f"has growing error counters: {names}")
     if names := _growing(port, _LOSS, past):
         yield _warning("ib_loss", port, f"loses packets, perhaps through a switch or a peer: {names}")
     if names := ", ".join(name for name, bits in _BITS.items() if counters.get(name) == 2**bits - 1):
-        yield _warning("ib_counter", port, f"counts no more {names}: at the maximum until cleared with perfquery -R")
+        yield _warning(
+            "ib_counter", port, f"has counters stuck at their maximum until cleared with perfquery -R: {names}"
+        )
     # After one unanswered command, the EFA driver sends no more until it is loaded again.
     if counters.get("no_completion_cmds"):
         found = _warning("ib_card", port, "EFA device does not answer commands")

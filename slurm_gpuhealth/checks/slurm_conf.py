@@ -38,7 +38,9 @@ def _wiring(settings: Settings, directory: str, runs: Callable[[str, str], bool]
         values = list(filter(None, settings.get(key.lower(), "").split("\n")))
         if not any(runs(value, hook) for value in values):
             fix = f"set {key}={directory}/{hook}" + (f", and link {values[0]} into {hook}.d" if values else "")
-            yield advice(key, f"is {' and '.join(values) or 'not set'}, so our {hook} never runs", fix, Status.FAILURE)
+            yield advice(
+                key, f"is {' and '.join(values) or 'not set'}, so gpuhc's {hook} never runs", fix, Status.FAILURE
+            )
 
 
 def _health_check(settings: Settings) -> Iterator[Finding]:
@@ -46,13 +48,19 @@ def _health_check(settings: Settings) -> Iterator[Finding]:
     if not interval:
         yield advice("HealthCheckInterval", "is 0, so no health check runs", "set it to 60", Status.FAILURE)
     elif interval > 600:
-        yield advice("HealthCheckInterval", f"an idle node's fault can wait {interval} s", "set it to 60")
+        yield advice(
+            "HealthCheckInterval", f"a fault on an idle node can go unnoticed for {interval} s", "set it to 60"
+        )
     states = _words(settings, "HealthCheckNodeState") - {"cycle", ""}
     if states and states.isdisjoint({"any", "idle"}):
-        summary = "the health check skips drained nodes, so it cannot keep their drains or go on after a reboot"
+        summary = "the health check skips drained nodes, so gpuhc cannot keep them drained or test them after a reboot"
         yield advice("HealthCheckNodeState", summary, "set it to ANY,CYCLE", Status.FAILURE)
     elif states and "any" not in states and not states >= {"alloc", "mixed"}:
-        yield advice("HealthCheckNodeState", "a fault on a busy node waits for the job's end", "set it to ANY,CYCLE")
+        yield advice(
+            "HealthCheckNodeState",
+            "the health check skips busy nodes, so it finds their faults only after the job",
+            "set it to ANY,CYCLE",
+        )
 
 
 def _prolog(settings: Settings) -> Iterator[Finding]:
@@ -60,11 +68,13 @@ def _prolog(settings: Settings) -> Iterator[Finding]:
     if "alloc" not in flags:
         yield advice("PrologFlags", "without Alloc, the Prolog runs only where a step starts", "add Alloc")
     if "runinjob" in flags:
-        summary = "with RunInJob, the Prolog and Epilog see only the job's GPUs and start no worker"
+        summary = "with RunInJob, the Prolog and Epilog see only the job's GPUs and cannot start a repair or a test"
         yield advice("PrologFlags", summary, "remove RunInJob")
     if "nohold_on_prolog_fail" not in _words(settings, "SchedulerParameters"):
         yield advice(
-            "SchedulerParameters", "a refused batch job is held, not run elsewhere", "add nohold_on_prolog_fail"
+            "SchedulerParameters",
+            "a batch job that the Prolog refuses is held, not run elsewhere",
+            "add nohold_on_prolog_fail",
         )
 
 
@@ -74,7 +84,7 @@ def unguarded_prologs(scripts: Mapping[str, str], ours: str) -> Iterator[Finding
         if str(FIRST_NO_ALLOCATE_ID) not in text:
             summary = (
                 f"{path} also runs whenever gpuhc reaches a node with srun, for a job that Slurm does not know;"
-                " if it fails then, commands stop there"
+                " if it fails for that job, gpuhc's command fails on that node"
             )
             # Our own Prolog must still run, since it starts the worker.
             leave = f"exec {shlex.quote(ours)}" if ours in text else "exit 0"
@@ -91,7 +101,7 @@ def _timeouts(settings: Settings, config: Config) -> Iterator[Finding]:
                 key, summary, f"raise it above {max(deadline, _START_UP):g}, or lower {hook}.deadline", Status.FAILURE
             )
     if (limit := _seconds(settings, "HealthCheckTimeout")) and limit <= config.healthcheck.deadline:
-        summary = f"Slurm would kill a slow health check at {limit} s, before it drains"
+        summary = f"Slurm would kill a slow health check at {limit} s, before it can drain the node"
         yield advice("HealthCheckTimeout", summary, "raise it, or lower healthcheck.deadline")
 
 

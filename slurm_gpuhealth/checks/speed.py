@@ -1,4 +1,17 @@
-"""Find a GPU that is slow but logs nothing. docs/speed.md has the rule and its error rates."""
+"""Find a GPU that is slow but logs nothing.
+
+A result warns at `speed.warn` and fails at `speed.fail` below any of three references:
+
+- its siblings: the median of the node's other GPUs of the same model;
+- its peers: the median of other nodes with the same GPU count, model and power limit;
+- its past: the median of the GPU's own first results.
+
+Siblings show nothing if most of a node's GPUs are slow, so `datasheet` adds a floor. A shortfall counts only if it
+shows in at least two runs, and in all runs but one. The caller repeats the test while the verdict is open.
+
+benchmarks/slow_gpus.py measures the rule's error rates on made-up speeds. Its known weak case is a node of two GPUs
+with no peers and no past: two healthy GPUs can be more than 10% apart, and repeats do not average that away.
+"""
 
 from __future__ import annotations
 
@@ -68,6 +81,7 @@ class _Shortfall(NamedTuple):
 
     @property
     def undecided(self) -> bool:
+        """Whether another run is needed. A result near the failing level takes four or five."""
         runs, failing = len(self.values), self.under(self.bar.fail)
         if runs == 1:
             return True
@@ -162,15 +176,15 @@ def _gpu_bars(
     # Once a slot's own speed is known, it replaces the guess that slots are alike.
     if not (by_slot and len(past) == BASELINE_RUNS):
         if siblings:
-            # One or two siblings may just be fast, so peers have the last word where there are any.
+            # One or two siblings may just be fast, so they only warn if there are peers to compare with.
             decides = not by_slot and (len(siblings) >= ENOUGH_SIBLINGS or not peers)
             yield _bar(
-                "its siblings" if len(siblings) > 1 else "its sibling", metric, median(siblings), limits, decides
+                "the other GPUs" if len(siblings) > 1 else "the other GPU", metric, median(siblings), limits, decides
             )
         if peers:
-            yield _bar("like nodes", metric, peers, limits, not by_slot)
+            yield _bar("similar nodes", metric, peers, limits, not by_slot)
     if past:
-        yield _bar("its own past", metric, median(past), limits)
+        yield _bar("its past results", metric, median(past), limits)
     if backstop := datasheet.backstop(gpu, metric):
         yield _Bar("its datasheet", backstop.peak, backstop.floor, backstop.floor, is_datasheet=True)
 
@@ -181,9 +195,9 @@ def _node_bars(
     # Modules come on a baseboard with fixed wiring. The same cards can sit in servers of any topology.
     fixed = all(map(datasheet.is_module, gpus))
     if peers and (fixed or len(past) < BASELINE_RUNS):
-        yield _bar("like nodes", metric, peers, limits, fixed)
+        yield _bar("similar nodes", metric, peers, limits, fixed)
     if past:
-        yield _bar("its own past", metric, median(past), limits)
+        yield _bar("its past results", metric, median(past), limits)
 
 
 def _shortfalls(

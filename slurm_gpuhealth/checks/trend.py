@@ -1,4 +1,8 @@
-"""Find a speed that slides over weeks, in steps too small for any one run to show."""
+"""Find a speed that declines over weeks, in steps too small for any one run to show.
+
+A line is fitted to the weekly medians, so one odd run neither makes nor hides a trend. It warns if it falls by more
+than `speed.warn`, and its slope is `SIGMAS` standard errors from level. A lasting step down can count as a decline.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +39,7 @@ class _Slide(NamedTuple):
     def summary(self) -> str:
         label, unit = metric_of(self.metric)
         figures = f"from {figure(self.start)} to {figure(self.end)} {unit}".rstrip()
-        return f"{label} has slid {self.share:.0%} in {self.weeks} weeks ({figures})"
+        return f"{label} has dropped {self.share:.0%} in {self.weeks} weeks ({figures})"
 
 
 def _weekly(past: Sequence[tuple[float, Speeds]]) -> dict[str, dict[str, Series]]:

@@ -54,7 +54,7 @@ def _beside_its_siblings(
 ) -> Iterator[Finding]:
     clocks = [other.clock for _, other in siblings if other.clock]
     if own.clock and clocks and own.clock < _LOW_CLOCK * median(clocks):
-        yield warning(gpu, f"its clock was {own.clock:.0f} MHz, and its siblings' {median(clocks):.0f} MHz")
+        yield warning(gpu, f"its clock was {own.clock:.0f} MHz, and the other GPUs ran at {median(clocks):.0f} MHz")
     best = gpu.pcie and gpu.pcie.max_generation
     if own.pcie_generation and best and own.pcie_generation < best:
         summary = f"its PCIe link stayed at generation {own.pcie_generation} of {best}"

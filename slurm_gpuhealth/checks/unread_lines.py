@@ -1,6 +1,7 @@
-"""Kernel messages that tell of a fault, and that no rule can read. They are unknown, never ok.
+"""Kernel messages that look like a fault, and match no rule. They are unknown, never ok.
 
-A process name has at most 15 bytes, so each sign is longer than that, or is not looked for where the kernel prints one.
+A process name has at most 15 bytes. So that a user cannot forge a fault with one, each pattern is longer than
+that, or is not applied to the messages in which the kernel prints a name.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ def has_users_text(message: str) -> bool:
 
 
 def quoted(message: str) -> Finding:
-    summary = "a line tells of a fault, and no rule can read it"
+    summary = "a log line looks like a fault, but gpuhc does not recognise it"
     return Finding("kernel_log", Status.UNKNOWN, summary, code=CODE, evidence=message[:1000])
 
 

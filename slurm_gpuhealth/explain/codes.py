@@ -16,7 +16,7 @@ _REASON = re.compile(r"gpuhc: (s?xid)([0-9]{1,6}) .*")
 _FIRST_SXID = 10000
 _BY_PAYLOAD = {
     45: "it takes the verdict of a fatal Xid that the line names as its cause",
-    74: "it is only a warning when every error bit that is set is one to ignore",
+    74: "it is only a warning when all the error bits that are set are harmless ones",
     94: "it is a failure that needs a reset when the line says RST: Yes or D-RST: Yes",
     **dict.fromkeys(range(144, 151), "it is a failure that needs a reset when the line says Fatal"),
     154: "the action after 'to' decides: 0x0 is ok, 0x5 a warning, and the others call for a reset or a reboot",
@@ -25,7 +25,7 @@ _BY_PAYLOAD = {
 
 def _notes(catalog: str, code: int) -> Iterator[str]:
     if catalog == "xid" and code in _BY_PAYLOAD:
-        yield f"The verdict depends on the payload: {_BY_PAYLOAD[code]}."
+        yield f"The verdict depends on the rest of the log line: {_BY_PAYLOAD[code]}."
     if catalog == "xid" and xid.is_application(code):
         yield "It is an application's fault. Suspect the GPU only if different jobs and users keep hitting it there."
     if catalog == "sxid" and table("sxid").get(code, ("",))[0] != "always-fatal":
@@ -33,7 +33,7 @@ def _notes(catalog: str, code: int) -> Iterator[str]:
 
 
 def explain_code(text: str, config: Config) -> Explanation | None:
-    """None unless `text` is a code, such as 79, xid79, "Xid 79" or sxid20034, or a reason that starts with one."""
+    """Explain a code, such as 79, xid79, "Xid 79" or sxid20034, or a reason that starts with one. Else return None."""
     found = _CODE.fullmatch(text.strip()) or _REASON.fullmatch(text.strip())
     if not found:
         return None

@@ -77,7 +77,7 @@ def _clean(text: str) -> str:
 
 
 def blocks(file: io.BufferedReader) -> Iterator[str]:
-    """Each ends with a newline. Raises Unreadable."""
+    """Yield the file's text in blocks, each of which ends with a newline. Raises Unreadable."""
     unfinished, line_end = "", ""
     for block in _decoded(file):
         text = unfinished + block

@@ -1,7 +1,8 @@
 """Find a kernel message behind a prefix that `prefixes` does not know, such as that of `grep -n` or of another tool.
 
-Every rule fixes more than the 15 bytes of a process name, so a name forges nothing wherever the search stops. A path is
-longer. So within what is itself a kernel message, only tags such as `kernel: ` may come before another.
+Every rule matches more than the 15 bytes of a process name, so a name cannot forge a message wherever the search stops.
+A file's path is long enough to forge one. So inside a line that is already a kernel message, a second message counts
+only if nothing but tags such as `kernel: ` come before it.
 """
 
 from __future__ import annotations
@@ -38,7 +39,10 @@ def behind_a_stamp(text: str) -> Line | None:
 
 
 def message_in(text: str, *, is_a_message: bool) -> str | None:
-    """Return the kernel message in `text`, which is all of it if none starts later. None: user space wrote it."""
+    """Return the kernel message in `text`, or None if user space wrote it.
+
+    If no message starts later in the text, all of the text is returned.
+    """
     first = text.partition("\n")[0]
     found = _START.search(first[:_LONGEST_LEAD])
     lead = text[: found.start()] if found else ""

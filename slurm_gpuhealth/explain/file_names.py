@@ -2,7 +2,10 @@
 
 The kernel logs a crash as `app[1]: segfault at ... in NAME[address+size]`. NAME can hold newlines and a whole
 stamped Xid line, and `dmesg -r`, `-t` and `-S` do not indent them. The closing bracket gives them away: it
-then ends a line that tells of no crash.
+then ends a line that reports no crash.
+
+Two forgeries still pass: a name built to look like a crash, an Xid and a second crash, and any line in a name if the
+crash's bracket is as short as `[400000+1000]`.
 """
 
 from __future__ import annotations
@@ -27,7 +30,10 @@ def tells_of_a_crash(text: str) -> bool:
 
 
 def _closes(text: str) -> bool:
-    """A bracket that fits in a process name, with a newline, does not count: it could hide a real fault."""
+    """Whether the line ends with a crash's closing bracket.
+
+    A bracket that fits in a process name, with a newline, does not count: a user could hide a real fault with it.
+    """
     found = _CLOSER.search(text.rstrip()[-150:])
     return found is not None and len(found[0]) >= LONGEST_PROCESS_NAME
 
@@ -55,7 +61,7 @@ class Sieve:
         return "\n".join([*held, ""])
 
     def sift(self, lines: Iterable[str]) -> str:
-        """The block of those that are clear now."""
+        """Take more lines, and return as one block those that are now known to be no part of a file name."""
         ready = []
         for text in lines:
             if tells_of_a_crash(text):

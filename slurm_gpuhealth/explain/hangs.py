@@ -19,7 +19,10 @@ from slurm_gpuhealth.model.text import one_line
 
 CHECK = "hang"
 RAS_REPORT, FLIGHT_RECORDER = "ras-report", "flight-recorder"
-ONE_MOMENT = "This shows one moment, and the ranks of a running job differ too. It is a hang only if they stay so."
+ONE_MOMENT = (
+    "This shows one moment, and the ranks of a running job can be at different steps too."
+    " It is a hang only if a later report shows the same."
+)
 _DUMP = re.compile(r"(.*?)([0-9]{1,5})(?:\.(?:json|pkl|pickle))?", re.DOTALL)
 _READING_TIME = 300
 # Never a failure, since the job itself wrote all of this.
@@ -72,7 +75,10 @@ class RasReport:
 
 
 def _files_by_rank(folder: str) -> dict[int, str]:
-    """PyTorch names a dump by a prefix and the rank. Other files, such as a job's output, can end in a number too."""
+    """Return the names of the folder's dumps, by rank.
+
+    PyTorch names a dump by a prefix and the rank. Other files, such as a job's output, can end in a number too.
+    """
     by_prefix: dict[str, dict[int, str]] = {}
     for name in sorted(os.listdir(folder)):
         if (found := _DUMP.fullmatch(name)) and not name.startswith("."):

@@ -32,7 +32,7 @@ _NO_OUTPUT = re.compile(
 
 
 def _count(nodes: str) -> int:
-    """At least the number of nodes in a set, found without building it."""
+    """Return an upper bound on the number of nodes in a node set, without expanding it."""
 
     def size(ranges: str) -> int:
         return sum(abs(int(end or start) - int(start)) + 1 for start, end in re.findall(r"(\d+)(?:-(\d+))?", ranges))
@@ -53,7 +53,7 @@ def names(nodes: str) -> list[str]:
 
 
 def _is_output(host: str, text: str, line: prefixes.Line) -> bool:
-    """Many kernel messages start with a word and a colon too, so a new host must show what it runs."""
+    """Whether the text after a new "host: " is known output. Kernel messages start with a word and a colon too."""
     known = (starts_json, TITLE.match, COMPLAINT.match, _NO_OUTPUT.match, prefixes.sounds_like_the_kernel, shows_a_tool)
     if line.prefixed or any(test(text) for test in known) or shows_a_node_tool(text):
         return True
@@ -103,7 +103,7 @@ class Hosts:
         return True
 
     def _notice(self, text: str) -> None:
-        """The lines that clush, pdsh and dshbak write themselves."""
+        """Read the lines that clush, pdsh and dshbak write themselves."""
         rule, title = self._before
         self._before = (title, text) if text else self._before
         if _RULE.fullmatch(text) and rule == text and (block := _BLOCK_TITLE.fullmatch(title)):

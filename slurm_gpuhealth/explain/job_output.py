@@ -49,7 +49,7 @@ _RULES = (
         _NETWORK,
         Status.WARNING,
         Remedy.RETEST,
-        "an NCCL time-out or network error; its reporter is often a victim",
+        "an NCCL time-out or network error; the rank that reports it is often not the cause",
         rf"{SIGNS[_NETWORK]}|:efa:cq:\w{{1,30}}_handle_error\(\):[0-9]+<warn> err: ",
     ),
     _rule("cuda-program", Status.OK, Remedy.NONE, "a CUDA error that programs cause, and hardware seldom does"),

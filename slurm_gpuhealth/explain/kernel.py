@@ -25,7 +25,7 @@ _LINES_OF_A_NAME = 8  # a process name can hold newlines
 
 
 def journal_line(entry: dict[str, Any]) -> Line | None:
-    """An entry of `journalctl -o json`, if the kernel wrote it. Root can write to /dev/kmsg, with another facility."""
+    """Return an entry of `journalctl -o json` if the kernel wrote it. What root writes has another facility."""
     if entry.get("_TRANSPORT") != "kernel" or entry.get("SYSLOG_FACILITY", "0") != "0":
         return None
     message, host, stamp = entry.get("MESSAGE"), entry.get("_HOSTNAME"), str(entry.get("__REALTIME_TIMESTAMP"))
@@ -38,7 +38,7 @@ def journal_line(entry: dict[str, Any]) -> Line | None:
 
 
 def dmesg_lines(document: dict[str, Any]) -> Iterator[Line]:
-    """The kernel's own entries in `dmesg --json`. With -x the facility has a key of its own.
+    """Yield the kernel's own entries in `dmesg --json`. With -x the facility has a key of its own.
 
     Any other tool's document gives the kernel messages that it quotes.
     """
@@ -78,7 +78,7 @@ class KernelMessages:
         self._gsp_timeouts: dict[str | None, Finding] = {}  # by host
 
     def feed(self, line: Line, message: str, seq: int) -> None:
-        """`message` is that of `line`, with the later lines of its record."""
+        """Judge one record. `line` is its first line, and `message` its whole text, with any later lines."""
         has_keyword = any(map(message.__contains__, KEYWORDS))
         is_bare = not line.prefixed and (self._has_no_stamps or sounds_like_the_kernel(message))
         may_hide_a_stamp = not line.prefixed and not self._has_no_stamps and (has_keyword or not self.recognised)

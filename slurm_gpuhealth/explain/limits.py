@@ -1,4 +1,4 @@
-"""What keeps memory flat, whatever the input."""
+"""The limits that bound memory use, whatever the input. Past one, reading stops and the verdict is never ok."""
 
 from slurm_gpuhealth.errors import GpuhcError
 
@@ -22,7 +22,7 @@ class Budget:
         self._left, self._complaint = limit, complaint
 
     def spend(self, amount: int) -> None:
-        """A negative amount gives back."""
+        """Use up some of the limit, or give some back with a negative amount. Raises Unreadable past the limit."""
         self._left -= amount
         if self._left < 0 and amount > 0:
             raise Unreadable(self._complaint)

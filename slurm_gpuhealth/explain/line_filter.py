@@ -21,11 +21,10 @@ _LINE_OF_A_HOST = re.compile(rf"({HOST}): ({_STAMPED})\n")
 
 
 def _lines_with_a_keyword(block: str) -> list[int]:
-    """Where each starts."""
+    """Return the offset in the block of each line that has a keyword."""
     starts = set()
-    for keyword in map(
-        str.rstrip, (*KEYWORDS, fabric_manager.KEYWORD)
-    ):  # `find` is slow when the last character is as common as a blank
+    # The keywords are stripped because `find` is slow when the last character is as common as a blank.
+    for keyword in map(str.rstrip, (*KEYWORDS, fabric_manager.KEYWORD)):
         at = block.find(keyword)
         while at >= 0:
             starts.add(block.rfind("\n", 0, at) + 1)
@@ -34,7 +33,7 @@ def _lines_with_a_keyword(block: str) -> list[int]:
 
 
 def _skip_stamped_lines(block: str, at: int, stop: int, hosts: Hosts) -> int:
-    """Returns where the next line to parse starts, which is `stop` at the latest."""
+    """Return where the next line to parse starts, which is `stop` at the latest."""
     if hosts.current.awaits_a_name:
         return at
     while line := _LINE_OF_A_HOST.match(block, at, stop):
@@ -52,7 +51,7 @@ def _skip_stamped_lines(block: str, at: int, stop: int, hosts: Hosts) -> int:
 
 
 def feed_block(block: str, hosts: Hosts) -> None:
-    """Has the same effect as feeding every line to `hosts`."""
+    """Give a block to `hosts`. The effect is that of feeding it every line, but faster."""
     at = 0
     for stop in (*_lines_with_a_keyword(block), len(block)):
         while at <= stop:

@@ -28,20 +28,20 @@ def shows_a_tool(text: str) -> bool:
 
 
 def _laggards(report: LoadReport, share: float) -> Iterator[Finding]:
-    """Only warnings: a saved run cannot be repeated, and says nothing of what else the GPU was doing."""
+    """Warn of GPUs that are slower than the others. They never fail, since a saved run cannot be repeated."""
     convicted = {error.ordinal for error in report.errors if error.kind is Mishap.SLOW}
     for metric, value, ordinal in report.measures:
         others = [other.value for other in report.measures if other.metric == metric and other.ordinal != ordinal]
         if others and ordinal not in convicted and value < (1 - share) * (usual := median(others)):
             label, unit = METRICS[metric]
-            summary = f"{label} is {1 - value / usual:.0%} below its siblings: {value:.1f} against {usual:.1f} {unit}"
+            summary = f"{label} is {1 - value / usual:.0%} below the other GPUs: {value:.1f} against {usual:.1f} {unit}"
             yield Finding(
                 load.CHECK, Status.WARNING, summary, Gpu(ordinal), Remedy.RETEST, Basis.CIRCUMSTANTIAL, report.test
             )
 
 
 class LoadOutput:
-    """A run lasts until another shows itself, since stderr can follow the verdict."""
+    """Splits the text into runs of the tools. A run lasts until the next begins, as stderr can follow the verdict."""
 
     def __init__(self, config: Config, budgets: Budgets) -> None:
         self._config, self._budgets = config, budgets
@@ -76,7 +76,7 @@ class LoadOutput:
             self._bandwidth().broken_document(text)
 
     def _bandwidth(self) -> nvbandwidth.Bandwidth:
-        """The run that a report belongs to. Its lines on corrupt data come before it."""
+        """Return the run that a JSON report belongs to. nvbandwidth prints lines on corrupt data before the report."""
         if isinstance(self._run, nvbandwidth.Bandwidth) and not self._run.begun:
             return self._run
         self._begin(run := nvbandwidth.Bandwidth())

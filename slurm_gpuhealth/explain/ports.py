@@ -39,7 +39,7 @@ def _port(name: str, model: str, fields: dict[str, str]) -> Port:
 
 
 def _inactive(ports: Sequence[Port], judged: Collection[str]) -> Iterator[Finding]:
-    """A node knows which of its ports are cabled, and a text does not say."""
+    """Report the ports that are not active. They at most warn, since the text does not say which are cabled."""
     in_use = {port.kind for port in ports if port.active}
     for port in ports:
         if not port.active and port.name not in judged:

@@ -69,7 +69,10 @@ def sounds_like_the_kernel(message: str) -> bool:
 
 
 def _seconds(stamp: str | None) -> float | None:
-    """Months are left out, as their names are translated. That only parts two lines either side of a month's end."""
+    """Return a time stamp in seconds, from any origin.
+
+    Months are ignored, as their names are translated. So two lines on either side of a month's end seem far apart.
+    """
     found = _SECONDS.search(stamp or "")
     if not found:
         return None
@@ -80,7 +83,7 @@ def _seconds(stamp: str | None) -> float | None:
 
 
 def parse(text: str) -> Line:
-    """`text` has no indentation. Only one known prefix is taken off: the rest is the message, whatever it holds."""
+    """Parse a line that has no indentation. One known prefix is taken off, and all the rest is the message."""
     if found := _KMSG.match(text):
         message = unescape(text[found.end() :].encode(errors="replace"))
         return Line(message, True, int(found["priority"]) < 8, seconds=int(found["microseconds"]) / 1e6)

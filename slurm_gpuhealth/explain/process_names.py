@@ -1,7 +1,8 @@
 """Drop the process names in nvidia-smi's output. Users choose them, and one with newlines can imitate any line.
 
 A name lies between the line that opens it and the line that gives the memory of its process. A name can hold such a
-line too, so the last one before the next name closes it.
+line too, so the last one before the next name closes it. A name that imitates the end of one entry and the start of
+the next still passes off what lies between as real.
 """
 
 from __future__ import annotations

@@ -32,7 +32,7 @@ class Reader:
         self.load = LoadOutput(config, budgets)
         self.tools = Tools(config, budgets)
         self.problem = ""  # why some or all of the output is missing
-        self.ending = ""  # how the command ended, if clush or pdsh say that it was not well
+        self.ending = ""  # how the command ended, if clush or pdsh say that it failed
         self._budgets = budgets
         self._record: Record | None = None
         self._report: Report | None = None
@@ -66,14 +66,14 @@ class Reader:
             self.feed(text, 0, prefixes.parse(text))
 
     def continues(self, text: str, indent: int, line: prefixes.Line) -> bool:
-        """Takes the line if it belongs to the record before."""
+        """Add the line to the record before if it belongs there, and return whether it did."""
         if self._record and self._record.continues_with(text, indent, line.prefixed):
             self._record.add(text)
             return True
         return False
 
     def feed(self, text: str, indent: int, line: prefixes.Line) -> None:
-        """A line that continues no record. `line` is `text`, parsed."""
+        """Read a line that continues no record. `line` is `text`, parsed."""
         if text[:1] == "[" and not line.prefixed:
             text = untagged(text)
         if not text:

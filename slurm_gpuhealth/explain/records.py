@@ -31,7 +31,7 @@ class Record:
         return self._room_in_name() >= 0
 
     def continues_with(self, text: str, indent: int, prefixed: bool) -> bool:
-        """dmesg and journalctl indent later lines by the width of the first one's prefix."""
+        """Whether the line is part of this record. dmesg and journalctl indent those by the width of the prefix."""
         if self.head.hang and indent - self._indent >= min(self.head.hang, _HANG):
             return not (prefixed and self._may_have_lost_its_margin and self._is_complete())
         return self._finishes_a_name(text)

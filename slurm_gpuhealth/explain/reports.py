@@ -25,7 +25,7 @@ class Report:
         return bool(_JSON_LINE.match(text)) if self.is_json else text.startswith(("|", "+-", "+="))
 
     def add(self, text: str) -> bool:
-        """Whether the report is now known to be whole."""
+        """Add a line, and return whether the report is now known to be complete."""
         self._lines.append(text)
         self._size += len(text) + 1
         self._budget.spend(len(text) + 1 + _LINE_COST)

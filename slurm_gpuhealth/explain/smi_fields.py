@@ -188,7 +188,7 @@ def _recovery_action(values: Mapping[str, Any]) -> int:
 
 
 def reading(pci: str | None, values: Mapping[str, Any], errors: Mapping[str, int]) -> GpuReading:
-    """A field that the text lacks is taken as healthy, or its check is skipped."""
+    """Build the GPU's reading. A field that the text lacks is taken as healthy, or its check is skipped."""
     get = values.get
     page_pending = bool(get("page_pending") or get("page_blacklist"))
     return GpuReading(

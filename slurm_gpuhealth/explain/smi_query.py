@@ -55,7 +55,7 @@ class _Block:
         return Gpu(pci=self.pci) if self.pci else None
 
     def take(self, field: Field, key: str, text: str) -> bool:
-        """Whether the value is one that nvidia-smi prints."""
+        """Store a field's value, and return whether it is one that nvidia-smi prints."""
         self.seen.add(field.name)
         if smi_fields.is_absent(text):
             return bool(text)
@@ -190,7 +190,7 @@ class Query(Output):
             self.with_mig.add(block.values.get("uuid"))
         if status := _FABRIC_SUMMARIES.get(summary := block.values.get("fabric_summary", "")):
             remedy = Remedy.RETEST if status is Status.FAILURE else Remedy.NONE
-            said = f"nvidia-smi sums up its fabric as {summary.lower()}"
+            said = f"nvidia-smi reports its fabric health as {summary.lower()}"
             self._summaries.append(Finding("fabric", status, said, block.gpu, remedy, Basis.CIRCUMSTANTIAL))
         self._add(block.doubts())
 

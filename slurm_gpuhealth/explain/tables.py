@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from slurm_gpuhealth.model.readings import DiagReport, HealthIncident, HealthReport
-from slurm_gpuhealth.sources import diag_report
+from slurm_gpuhealth.sources import diag_report, health_report
 
 _PIECE = 45  # diag cuts a text after this many characters, even inside a word
 _RESULT = re.compile(r"(Pass|Fail|Warn|Skip)(?: - (?:All|GPUs?:? ([0-9, ]+)))?\Z")
@@ -16,7 +16,7 @@ _REMARK = re.compile(r"(Warning|Error|Info)(?::? ([A-Za-z_]+) ?([0-9]{1,9}))?\Z"
 
 
 def _rows(lines: list[str]) -> Iterator[tuple[str, str]]:
-    """The two cells. The second keeps a blank at its start, which may be the one between two words."""
+    """Yield each row's two cells. The second keeps a blank at its start, which may be the one between two words."""
     for line in lines:
         label, bar, value = line[1:].partition("|")
         if line.startswith("| ") and bar:
@@ -53,7 +53,10 @@ def _add_row(test: dict[str, Any], label: str, value: str) -> None:
 
 
 def read_diag(lines: list[str]) -> DiagReport:
-    """Rebuilds the JSON, so that both forms are read by the same rules."""
+    """Read a diag table by rebuilding its JSON, so that both forms are judged by the same rules.
+
+    An error of the extended diagnostic (eud) has no fixed wording, and a table has no error ids, so it is unknown.
+    """
     categories: list[dict[str, Any]] = [{"tests": []}]
     for label, value in _unwrapped(_rows(lines)):
         if label == "-":
@@ -87,9 +90,5 @@ def read_health(lines: list[str]) -> HealthReport:
             dcgm_id = int(name) if group == "GPU" else None
         elif name != "Errors":
             incidents.append((value.strip() == "Failure", [name], dcgm_id))
-    if overall not in ("Healthy", "Warning", "Failure"):
-        return HealthReport("dcgmi health gave no overall health")
     found = [HealthIncident(failed, " ".join(text[1:] or text), None, gpu) for failed, text, gpu in incidents]
-    if overall != "Healthy" and not found:
-        found = [HealthIncident(overall == "Failure", "DCGM names no cause")]
-    return HealthReport(incidents=tuple(found))
+    return health_report.report_of(overall, found)

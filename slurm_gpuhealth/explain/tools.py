@@ -40,7 +40,7 @@ class Tools:
 
     @property
     def findings(self) -> list[Finding]:
-        """Those of nvidia-smi and ibstat. A bug report can show one fault in several forms."""
+        """The findings of nvidia-smi and ibstat, each once. A bug report can show one fault in several forms."""
         found = [
             finding for output in (self._query, self._table, self._links, self._ports) for finding in output.findings
         ]

@@ -25,7 +25,7 @@ from slurm_gpuhealth.model.load import Measure
 CHECK = "explain"
 KERNEL_LOG, MIXED, UNRECOGNISED = "kernel-log", "mixed", "unrecognised"
 _NOT_RECOGNISED = "not recognised: it has no kernel lines, no error of a job, and no output of a tool that gpuhc knows"
-# dcgmi diag exits with one of these when its report has errors, though they be only the site's settings.
+# dcgmi diag exits with one of these when its report has errors, even if those are only about the site's settings.
 _REPORT_HAS_ERRORS = (205, 226)
 
 
@@ -46,7 +46,7 @@ class Explanation(NamedTuple):
 
 
 def _read(file: io.BufferedReader, hosts: Hosts, ras: hangs.RasReport) -> str:
-    """Why it could not be read to its end, if so."""
+    """Feed the file to the readers. Return why it could not be read to its end, or ""."""
     problem = ""
     try:
         for block in without_file_names(without_process_names(ras.passing(blocks(file)))):
@@ -89,10 +89,10 @@ def _findings_of(reader: Reader, must_be_recognised: bool) -> list[HostFinding]:
     exited = re.search(r"exit code ([0-9]{1,3})$", reader.ending)
     explained = any(f.status is not Status.OK or (exited and _explains(int(exited[1]), f)) for _, f in found)
     if not problem and reader.ending and not explained:
-        problem = f"the command did not end well: {reader.ending}"
+        problem = f"the command failed: {reader.ending}"
     if not problem and must_be_recognised and not _kinds(reader):
         problem = _NOT_RECOGNISED
-    return found + [HostFinding(None, unknown(CHECK, problem))] * bool(problem)
+    return [*found, HostFinding(None, unknown(CHECK, problem))] if problem else found
 
 
 def _findings(hosts: Hosts) -> Iterator[HostFinding]:
@@ -125,7 +125,7 @@ def explain_folder(folder: str) -> Explanation:
 
 
 def explain_file(file: io.BufferedReader, config: Config, exit_code: int = 0) -> Explanation:
-    """`exit_code` is that of the command that printed it."""
+    """Judge a saved text. `exit_code` is that of the command that printed it."""
     hosts, ras = Hosts(config), hangs.RasReport()
     problem = _read(file, hosts, ras)
     found = dict.fromkeys(map(HostFinding._make, () if problem else ras.findings()))

@@ -21,7 +21,7 @@ WORD, REASON = "word", "reason"
 _NEXT_STEPS = {
     "then gpuhc requalify --force": "deal with the cause, then run `gpuhc requalify NODE --force`",
     "needs gpuhc resume": "run `gpuhc resume NODE` when you are ready",
-    "needs gpuhc fabric": "fix its network, then run `gpuhc fabric` with it and a healthy node",
+    "needs gpuhc fabric": "fix its network, then run `gpuhc fabric` on this node and a healthy one",
     "needs replacement": "run `gpuhc rma NODE`, replace the part, then run `gpuhc requalify NODE`",
     "needs reboot": "run `gpuhc requalify NODE`; reboot the node first unless recovery.repairs allows a reboot",
     "needs reset": "run `gpuhc requalify NODE`",
@@ -57,7 +57,7 @@ def _meaning(word: str, config: Config) -> Explanation:
 
 
 def _reason(text: str, config: Config) -> Explanation:
-    """`text` has the prefix. It may be cut short, as by `sinfo -R`."""
+    """Explain a whole reason, which has the prefix. It may be cut short, as by `sinfo -R`."""
     headlines = [part for part in warnings.parse(text)[0] if not re.fullmatch("and [0-9]+ more", part)]
     body = text.removeprefix(PREFIX)
     headlines = headlines or [body, *re.findall("; fault: (.*)", body)[:1]]
@@ -78,7 +78,7 @@ def _reason(text: str, config: Config) -> Explanation:
 
 
 def explain_word(text: str, config: Config) -> Explanation | None:
-    """None unless `text` is a code, a reason, or a word that can begin one."""
+    """Explain a code, a reason, or a word that can begin one. Return None for any other text."""
     text = one_line(text, reasons.MAX_LENGTH)
     if text.startswith(PREFIX):
         return _reason(text, config)

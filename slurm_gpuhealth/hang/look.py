@@ -13,6 +13,7 @@ from slurm_gpuhealth.hang.gpus import GpuMeasurement, Measured
 from slurm_gpuhealth.hang.processes import Local, Sample
 from slurm_gpuhealth.hang.timers import Timer
 from slurm_gpuhealth.model.deadline import Deadline
+from slurm_gpuhealth.sources import procfs
 from slurm_gpuhealth.training import location
 
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
@@ -20,8 +21,8 @@ _MOST_PROCESSES = 256
 
 
 def _addresses() -> tuple[str, ...]:
-    found = re.findall(r"(\S+)\n +/32 host LOCAL", processes.read("net", "fib_trie"))
-    found += [str(ipaddress.IPv6Address(int(line[:32], 16))) for line in processes.read("net", "if_inet6").splitlines()]
+    found = re.findall(r"(\S+)\n +/32 host LOCAL", procfs.read("net", "fib_trie"))
+    found += [str(ipaddress.IPv6Address(int(line[:32], 16))) for line in procfs.read("net", "if_inet6").splitlines()]
     return tuple(sorted(address for address in set(found) if not ipaddress.ip_address(address).is_loopback))
 
 
@@ -102,7 +103,7 @@ def look(job: int, node: str, seconds: float, nvidia_lib: str | None, sysfs: str
     for one in [process for process in local if process.pid in ranks][:_MOST_PROCESSES]:
         pid, timer = one.pid, answers.get(one.pid, Timer(0))
         where = Process(pid, ranks[pid], _step(one), _gpu(one, timer, measured), has_ras=pid in servers)
-        state = where._replace(state=samples[pid].state, wchan=processes.read(pid, "wchan").lstrip("0"), cpu=cpu[pid])
+        state = where._replace(state=samples[pid].state, wchan=procfs.read(pid, "wchan").lstrip("0"), cpu=cpu[pid])
         found.append(state._replace(advanced=_has_advanced(timers_before.get(pid), timer), positions=timer.positions))
     return Look(
         tuple(found),

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 from slurm_gpuhealth.model.deadline import Deadline
+from slurm_gpuhealth.sources import procfs
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -45,36 +46,19 @@ def each(work: Callable[[K], T], items: Iterable[K], deadline: Deadline) -> dict
     return dict(results)
 
 
-def read(pid: int | str, name: str) -> str:
-    with suppress(OSError), open(f"/proc/{pid}/{name}", errors="replace") as file:
-        return file.read(16 << 20)
-    return ""
-
-
 def sample(pid: int) -> Sample | None:
-    fields = read(pid, "stat").rpartition(")")[2].split()
+    fields = procfs.read(pid, "stat").rpartition(")")[2].split()
     if not fields or fields[0] == "Z":
         return None
     return Sample(fields[0], int(fields[1]), int(fields[17]), sum(map(int, fields[11:15])) / _TICKS)
 
 
 def bytes_moved(pid: int) -> int:
-    return sum(map(int, re.findall(r"^[rw]char: ([0-9]+)", read(pid, "io"), re.MULTILINE)))
-
-
-def sockets(pid: int) -> set[str]:
-    """Return the inodes of the process's sockets."""
-    found = set()
-    with suppress(OSError):
-        for fd in os.listdir(f"/proc/{pid}/fd"):
-            with suppress(OSError):
-                if (target := os.readlink(f"/proc/{pid}/fd/{fd}")).startswith("socket:["):
-                    found.add(target[8:-1])
-    return found
+    return sum(map(int, re.findall(r"^[rw]char: ([0-9]+)", procfs.read(pid, "io"), re.MULTILINE)))
 
 
 def _environment(pid: int) -> dict[str, str]:
-    return dict(entry.partition("=")[::2] for entry in read(pid, "environ").split("\0"))
+    return dict(entry.partition("=")[::2] for entry in procfs.read(pid, "environ").split("\0"))
 
 
 def _is_ours(pid: int) -> bool:
@@ -84,18 +68,18 @@ def _is_ours(pid: int) -> bool:
 
 
 def of_job(job: int) -> list[Local]:
-    pids = [pid for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))) if _is_ours(pid)]
+    pids = [pid for pid in procfs.pids() if _is_ours(pid)]
     # Reading the environment blocks while the process is stuck in a driver. Its cgroup then tells whose it is.
     environments = each(_environment, pids, Deadline.after(3))
     found = []
     for pid in pids:
-        env, cgroup = environments.get(pid, {}), read(pid, "cgroup")
+        env, cgroup = environments.get(pid, {}), procfs.read(pid, "cgroup")
         if "SLURM_JOB_ID" in env:
             belongs = env["SLURM_JOB_ID"] == str(job)
         else:
             step = re.search(rf"/job_{job}/step_(\w+)", cgroup)
             belongs, env = bool(step), {**env, "SLURM_STEP_ID": step[1] if step else ""}
-        if belongs and MARK not in env and not read(pid, "comm").startswith("slurmstepd"):
+        if belongs and MARK not in env and not procfs.read(pid, "comm").startswith("slurmstepd"):
             found.append(Local(pid, env))
     return found
 

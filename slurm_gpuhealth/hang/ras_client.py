@@ -8,11 +8,12 @@ import struct
 import time
 from collections.abc import Iterator, Sequence
 
-from slurm_gpuhealth.hang import processes, ras
+from slurm_gpuhealth.hang import ras
 from slurm_gpuhealth.hang.facts import Communicator, Inquiry
 from slurm_gpuhealth.hang.processes import Local
 from slurm_gpuhealth.hang.timers import receive
 from slurm_gpuhealth.model.deadline import Deadline
+from slurm_gpuhealth.sources import procfs
 
 _USUAL_PORT = 28028
 _LISTEN = "0A"
@@ -26,7 +27,7 @@ Address = tuple[str, int]
 def _listeners() -> Iterator[tuple[str, Address]]:
     """Yield the inode and the address of each listening TCP socket."""
     for table in ("tcp", "tcp6"):
-        for fields in map(str.split, processes.read("net", table).splitlines()[1:]):
+        for fields in map(str.split, procfs.read("net", table).splitlines()[1:]):
             if len(fields) > 9 and fields[3] == _LISTEN:
                 host, port = fields[1].split(":")
                 words = (struct.pack("=I", int(host[start : start + 8], 16)) for start in range(0, len(host), 8))
@@ -40,7 +41,7 @@ def servers(job: Sequence[Local]) -> dict[int, Address]:
 
     A port that is shared with another job is left out, since the kernel may give the connection to either.
     """
-    listening, owned = dict(_listeners()), {process.pid: processes.sockets(process.pid) for process in job}
+    listening, owned = dict(_listeners()), {process.pid: procfs.sockets(process.pid) for process in job}
     foreign = {listening[inode][1] for inode in listening.keys() - set().union(*owned.values())}
     found = {}
     for pid, env in job:

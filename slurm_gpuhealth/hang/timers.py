@@ -13,6 +13,7 @@ from typing import NamedTuple
 from slurm_gpuhealth.hang import processes, recorder, wire
 from slurm_gpuhealth.hang.facts import Position
 from slurm_gpuhealth.model.deadline import Deadline
+from slurm_gpuhealth.sources import procfs
 from slurm_gpuhealth.training.server import PREFIX
 
 _MAX_BYTES = 16 << 20
@@ -52,8 +53,8 @@ def _answer(connection: socket.socket, known: Timer, deadline: Deadline) -> Time
 
 def ask(pids: Collection[int]) -> dict[int, Timer]:
     """Return the timers of these processes, by pid. A stopped process still accepts a connection, and so has a rank."""
-    owned = set().union(*map(processes.sockets, pids))
-    listed = _LISTED.findall(processes.read("net", "unix"))
+    owned = set().union(*map(procfs.sockets, pids))
+    listed = _LISTED.findall(procfs.read("net", "unix"))
     named = {name: Timer(int(rank), gpu) for inode, name, rank, gpu in listed if inode in owned}
     deadline, found = Deadline.after(_PATIENCE), {}
 

@@ -22,7 +22,7 @@ def serve(work: Callable[[list[str]], None]) -> None:
     say(started=True)
     work(sys.argv[2:])
     say(done=True)
-    os._exit(0)  # a library's own tidying up can hang too
+    os._exit(0)  # a library's own clean-up can hang too
 
 
 def become(user: str, uid: int, gid: int) -> None:

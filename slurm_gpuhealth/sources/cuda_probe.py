@@ -34,6 +34,7 @@ def _test_memory(cuda: Cuda) -> int:
     cuda("cuDevicePrimaryCtxRetain", byref(context), device)
     cuda("cuCtxSetCurrent", context)
     cuda("cuMemGetInfo_v2", byref(free), byref(total))
+    # On a GH200 or GB200, Linux may keep its page cache in GPU memory, which looks the same. gpuhc does not drop it.
     if free.value < total.value / 2:
         raise CudaError("cuMemGetInfo_v2", 2)  # another process holds it, so a pass would prove little
     size = int(free.value * 0.9) // 4 * 4

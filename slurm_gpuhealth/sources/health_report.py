@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from slurm_gpuhealth.model.readings import HealthIncident, HealthReport
@@ -30,14 +30,19 @@ def _incidents(body: dict[str, Any]) -> Iterator[HealthIncident]:
                 yield HealthIncident(_table(incident).get("value") == "Failure", text, None, dcgm_id)
 
 
-def read_health_document(document: dict[str, Any]) -> HealthReport:
-    overall = _table(document, "body", "Overall Health").get("value")
+def report_of(overall: object, incidents: Iterable[HealthIncident]) -> HealthReport:
+    """Build the report from the value of "Overall Health" and the incidents listed below it."""
     if overall not in ("Healthy", "Warning", "Failure"):
         return HealthReport("dcgmi health gave no overall health")
-    incidents = tuple(_incidents(document["body"]))
-    if overall != "Healthy" and not incidents:
-        incidents = (HealthIncident(overall == "Failure", "DCGM names no cause"),)
-    return HealthReport(incidents=incidents)
+    listed = tuple(incidents)
+    if overall != "Healthy" and not listed:
+        listed = (HealthIncident(overall == "Failure", "DCGM names no cause"),)
+    return HealthReport(incidents=listed)
+
+
+def read_health_document(document: dict[str, Any]) -> HealthReport:
+    body = _table(document, "body")
+    return report_of(_table(body, "Overall Health").get("value"), _incidents(body))
 
 
 def watches_on(document: dict[str, Any]) -> set[str]:

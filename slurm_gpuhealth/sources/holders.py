@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-from contextlib import suppress
 from typing import NamedTuple
 
 from slurm_gpuhealth.files import read_text
+from slurm_gpuhealth.sources import procfs
 
 DRM = "nvidia_drm"
 
@@ -37,17 +37,9 @@ class DrmModule(NamedTuple):
 
 
 def holds_a_gpu(pid: int, dev: str) -> bool:
-    """Whether the process has a GPU's device file open.
-
-    Only the links in /proc are read. Opening the process's files or its command line could hang on the driver.
-    """
+    """Whether the process has a GPU's device file open."""
     device = re.compile(rf"{re.escape(os.path.realpath(dev))}/nvidia[0-9]+( \(deleted\))?")
-    with suppress(OSError):
-        for fd in os.listdir(f"/proc/{pid}/fd"):
-            with suppress(OSError):
-                if device.fullmatch(os.readlink(f"/proc/{pid}/fd/{fd}")):
-                    return True
-    return False
+    return any(map(device.fullmatch, procfs.open_files(pid)))
 
 
 def _plain(name: str) -> str:
@@ -56,6 +48,7 @@ def _plain(name: str) -> str:
 
 
 def describe(pid: int) -> Holder:
+    """Describe a process without reading its command line, which could hang on the driver."""
     unit = re.search(r":/system\.slice/(?:[^/\n]+\.slice/)*([^/\n]+)\.service", read_text(f"/proc/{pid}/cgroup") or "")
     owner = re.search(r"^Uid:\s+([0-9]+)", read_text(f"/proc/{pid}/status") or "", re.MULTILINE)
     name = _plain(read_text(f"/proc/{pid}/comm") or "?")
@@ -63,8 +56,7 @@ def describe(pid: int) -> Holder:
 
 
 def gpu_holders(dev: str) -> list[Holder]:
-    pids = sorted(int(name) for name in os.listdir("/proc") if name.isdecimal())
-    return [describe(pid) for pid in pids if holds_a_gpu(pid, dev)]
+    return [describe(pid) for pid in procfs.pids() if holds_a_gpu(pid, dev)]
 
 
 def drm_module(sysfs: str) -> DrmModule | None:

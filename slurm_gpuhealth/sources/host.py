@@ -28,7 +28,7 @@ def inside_a_job(pid: int | str = "self") -> bool:
 
 
 def is_beneath(sysfs: str, pci: str, port: str) -> bool:
-    """A device's real path in sysfs goes through each port above it. A device counts as beneath itself."""
+    """Whether the device is the PCIe port or lies beneath it. Its real path in sysfs has each port above it."""
     return port.lower() in os.path.realpath(f"{sysfs}/bus/pci/devices/{pci}").split("/")
 
 

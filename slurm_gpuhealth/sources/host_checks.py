@@ -62,7 +62,7 @@ def read_services(systemctl: str | None, names: Sequence[str], deadline: Deadlin
 def start_trusted(command: Sequence[str], env: Mapping[str, str], keep_fds: Sequence[int] = ()) -> process.Child:
     program = process.find_program(command[0], command[0] if os.path.isabs(command[0]) else None)
     if why := files.why_untrusted(os.stat(program)):
-        raise ProgramError(f"root does not trust {program}: {why}")
+        raise ProgramError(f"will not run {program} as root: {why}")
     return process.Child([program, *command[1:]], env, keep_fds=keep_fds)
 
 

@@ -23,13 +23,12 @@ _NODE = r"^Node #([0-9]{1,4}) +([*-]) +(\S+) +(?:\* +)?- +\*?(\w+)"
 
 
 def _is_own_address(host: str) -> bool:
-    """Only one of this node's addresses can be bound to. That sends nothing, and asks no name server."""
+    """Whether the host is this node. Binding to the address tells that without any traffic or DNS query."""
     try:
-        family, kind, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_DGRAM, flags=socket.AI_NUMERICHOST)[
-            0
-        ]
+        found = socket.getaddrinfo(host, 0, type=socket.SOCK_DGRAM, flags=socket.AI_NUMERICHOST)
     except (OSError, ValueError):
         return host.partition(".")[0] == socket.gethostname().partition(".")[0]
+    family, kind, _, _, address = found[0]
     try:
         with socket.socket(family, kind) as probe:
             probe.bind(address)

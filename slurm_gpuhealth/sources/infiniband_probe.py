@@ -86,16 +86,18 @@ def _port(device: str, index: str) -> dict[str, Any]:
         "rate": number(f"{folder}/rate") if state == "ACTIVE" else None,
     }
     if layer == "Unknown" and os.path.realpath(f"{device}/device/driver").endswith("/efa"):
-        return port | {"kind": "EFA", "width": None, "max_width": None}  # its PCIe link is the hypervisor's invention
+        # An EFA port always reads ACTIVE, and its PCIe link is made up by the hypervisor.
+        return port | {"kind": "EFA", "width": None, "max_width": None}
     return port | {"kind": f"{text(f'{device}/board_id')} {layer}".strip()} | widths(f"{device}/device")
 
 
 def _ports(device: str, named: Collection[str]) -> list[dict[str, Any]]:
-    """Read the device's ports, but for planes and representors. The last port that is read says how many were not."""
+    """Read the device's ports, except planes and representors. The last port's `unread` counts those left out."""
     every = sorted(listed(f"{device}/ports"), key=lambda index: (len(index), index))
     wanted = every
     if len(every) > _MOST_PORTS:
         # In switchdev mode a card has a port for each function that it could have. The uplink is the first or the last.
+        # If one device has several uplinks, the site must name the others in expect.ports.
         wanted = [every[0], every[-1]]
     elif os.path.basename(device).startswith("smi"):
         wanted = every[:1]
@@ -138,7 +140,7 @@ def devices(root: str, *, deep: bool, named: Collection[str]) -> Iterator[dict[s
 
 
 def read_ports(sysfs: str, *, deep: bool, named: Collection[str] = ()) -> Iterator[dict[str, Any]]:
-    """Read the ports of every kind of network. Those that are `named` are read even if their like are left out."""
+    """Read the ports of every kind of network. Those that are `named` are never left out."""
     for folder, module in NETWORKS.items():
         if os.path.isdir(root := f"{sysfs}/{folder}"):
             # This module may be running as __main__, and would be loaded a second time.

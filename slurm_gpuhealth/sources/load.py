@@ -52,14 +52,14 @@ class LoadRunner(NamedTuple):
         try:
             python = process.find_program("python", configured) if configured else sys.executable
             if why := files.why_untrusted(os.stat(python)):
-                raise ProgramError(f"root does not trust {python}: {why}")
+                raise ProgramError(f"will not run {python} as root: {why}")
             argv = [python, "-I", PROBE, "--seconds", f"{seconds:g}", *pair_args]
             code, out, err = run_loaded(argv, self.config, gpus, limit, self.lock_fds, self.give_up)
         except ProgramError as error:
             return LoadReport(test, str(error))
         report = load_probe_report.parse(out, err, [gpu.uuid or "" for gpu in gpus], bool(pair_args))
         return report._replace(
-            problem="it timed out or was stopped" if code is None else report.problem,
+            problem="the probe timed out or was stopped" if code is None else report.problem,
             installed=report.installed or bool(configured),
             output=f"$ {shlex.join(argv)}\n{out}{err}",
         )

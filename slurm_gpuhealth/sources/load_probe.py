@@ -2,6 +2,9 @@
 
 Any interpreter with torch 2.1 runs this file by its path, so it keeps to Python 3.9, and loads nothing of ours but
 `load_probe_formats.py`. It only reports. `load_probe_report.py` has the format of its lines, and says what they mean.
+
+There is one process for each GPU, and each needs about 2 GB of host memory. All of them run each phase together. Every
+product, copy and sum is checked, outside the timed span.
 """
 
 from __future__ import annotations
@@ -58,7 +61,7 @@ LAST_WORDS = 2
 FEWEST_ROUNDS = FEWEST_STEPS = 3
 ODD = 0x9E3779B97F4A7C15  # so that multiplying by it gives every address a word of its own
 EXACT = 1 << 24  # FP32 holds every integer up to this
-ARRIVING, WAITING, WORKING = range(3)
+WAITING, WORKING = 1, 2  # a process's state on the `Board`, which is 0 until the process has started
 
 # Within a node NCCL needs no network, but would listen on one. These override the site's nccl.conf.
 LOOPBACK_ONLY = {
@@ -120,7 +123,7 @@ class Team:
         self.store.set(f"gpus/{self.side}", str(self.count))
         theirs = int(self.store.get(f"gpus/{1 - self.side}"))
         if theirs != self.count:
-            raise Problem(f"this node has {self.count} GPUs and its partner has {theirs}")
+            raise Problem(f"this node has {self.count} GPUs and the other node has {theirs}")
 
     def beat(self, state: int = WORKING) -> None:
         self.board.states[self.ordinal] = state
@@ -146,8 +149,8 @@ class Team:
     def start_collectives(self, backend: str) -> tuple[int, int]:
         """Return our rank, and the number of ranks.
 
-        In pair mode each GPU is grouped only with its like on the other node. One group of all the GPUs would
-        let NCCL go round a bad NIC over NVLink, and could not tell which it was.
+        In pair mode each GPU is grouped only with the GPU of the same number on the other node. One group of all the
+        GPUs would let NCCL go round a bad NIC over NVLink, and could not tell which NIC it was.
         """
         name, rank, ranks = ("node", self.me, self.size) if self.side is None else (self.ordinal, self.side, 2)
         store = dist.PrefixStore(f"group/{name}", self.store)
@@ -512,9 +515,13 @@ def supervise(running: dict[int, int], board: Board, args: argparse.Namespace) -
         alone = args.pair_rank is not None and not beats
         if time.monotonic() - since > (args.wait if alone else PATIENCE):
             stuck = [str(ordinal) for ordinal in running.values() if board.states[ordinal] != WAITING]
-            who = f"device {', '.join(stuck)}" if stuck else "the partner"
+            who = f"device {', '.join(stuck)}" if stuck else "the other node"
             silence = f"{who} made no progress for {PATIENCE} s"
-            say("error", ordinal=None, text=f"the partner did not come within {args.wait:g} s" if alone else silence)
+            say(
+                "error",
+                ordinal=None,
+                text=f"the other node did not connect within {args.wait:g} s" if alone else silence,
+            )
             return False
     return True
 

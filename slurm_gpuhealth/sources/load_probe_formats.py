@@ -1,4 +1,7 @@
-"""The part of the probe that multiplies random matrices in each number format, so that like GPUs can vote.
+"""The part of the probe that multiplies random matrices in each number format, so that identical GPUs can vote.
+
+The timed products use small integers, which leave the low bits of a multiplier idle. Faulty GPUs have also been known
+to pass BF16 and fail only FP32, FP64, TF32 or INT8. So this part uses fully random data, new in each run.
 
 The products are rounded, so nobody knows the right answer. But cuBLAS gives the same bits for the same call on GPUs
 with the same architecture and number of SMs. This file too imports nothing of ours, and keeps to Python 3.9.

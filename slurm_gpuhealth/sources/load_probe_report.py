@@ -81,7 +81,9 @@ def parse(out: str, err: str, uuids: Sequence[str], pair: bool = False) -> LoadR
     tally = vote.count([ballot for phase in vote.FORMATS for ballot in _ballots(lines, phase, len(uuids))])
     skipped = [f"{_label(line.phase)}: {line.text('why')}" for line in _of(lines, "skipped")]
     if tally.alone:
-        skipped.append(f"the vote of device {', '.join(map(str, tally.alone))}: there is no like GPU to compare with")
+        skipped.append(
+            f"the vote of device {', '.join(map(str, tally.alone))}: there is no identical GPU to compare with"
+        )
     return report._replace(
         problem=problem or tally.problem,
         measures=tuple(_measures(lines, len(uuids), phases)),

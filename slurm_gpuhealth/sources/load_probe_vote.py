@@ -1,4 +1,8 @@
-"""Count the probe's vote: like GPUs that multiplied the same random data must have got the same bits."""
+"""Count the probe's vote: identical GPUs that multiplied the same random data must have got the same bits.
+
+Only the GPUs of one node vote with each other, and only on matrix products. Such faults depend on the data, so a pass
+does not prove that a GPU has none.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +27,7 @@ class Ballot(NamedTuple):
 class Tally(NamedTuple):
     outvoted: list[LoadError]
     problem: str  # results differed, and there was no majority
-    alone: list[int]  # the devices that had no like GPU to vote with
+    alone: list[int]  # the devices that had no identical GPU to vote with
 
 
 def count(ballots: Sequence[Ballot]) -> Tally:
@@ -43,17 +47,19 @@ def count(ballots: Sequence[Ballot]) -> Tally:
             alone.add(group[0].ordinal)
         for ballot in group:
             if ballot.digest != majority:
-                evidence = f"{ballot.evidence}; {votes[majority]} of {len(group)} like GPUs gave {majority}"
+                evidence = f"{ballot.evidence}; {votes[majority]} of {len(group)} identical GPUs gave {majority}"
                 lost.setdefault(ballot.ordinal, []).append(ballot._replace(evidence=evidence))
     outvoted = [
         LoadError(
             Mishap.WRONG,
-            f"its {', '.join(ballot.format for ballot in own)} products differ from those of like GPUs",
+            f"its {', '.join(ballot.format for ballot in own)} products differ from those of identical GPUs",
             ordinal,
             "\n".join(ballot.evidence for ballot in own),
         )
         for ordinal, own in sorted(lost.items())
     ]
     names = ", ".join(dict.fromkeys(undecided))
-    problem = f"{names} products of the same data differed, and with no majority no GPU is blamed" if names else ""
+    problem = (
+        f"{names} products of the same data differed, with no majority to show which GPU is wrong" if names else ""
+    )
     return Tally(outvoted, problem, sorted(alone))

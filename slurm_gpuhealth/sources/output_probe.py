@@ -46,7 +46,7 @@ def pattern(path: str, values: Mapping[str, str]) -> str:
 
     letters = {letter for _, letter in _PATTERN.findall(path)}
     if letters - {"%", *values} and letters.isdisjoint("jJ") and not {"A", "a"} <= letters & set(values):
-        raise OSError(0, "its name cannot be told from other jobs'")
+        raise OSError(0, "its file name has no job id, so the file may be another job's")
     return _PATTERN.sub(filled, glob.escape(path))
 
 

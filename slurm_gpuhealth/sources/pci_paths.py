@@ -17,13 +17,13 @@ _MOST_CAPABILITIES = 100  # a broken list may be a loop
 
 
 def _is_bare_metal_x86(sysfs: str) -> bool:
-    """A virtual machine needs ACS and the IOMMU, and Grace needs its SMMU."""
+    """Whether the settings can be judged. A virtual machine needs ACS and the IOMMU, and Grace needs its SMMU."""
     cpu = (read_text(f"{sysfs}/devices/system/cpu/modalias") or "").split(",")
     return cpu[0] == "cpu:type:x86" and _HYPERVISOR not in cpu
 
 
 def _acs_control(bridge: str) -> int | None:
-    """Walk the bridge's extended capabilities. Others than root can read only the first 64 bytes of the file."""
+    """Return the bridge's ACS control word, 0 if it has no ACS, or None if it is unreadable, as for all but root."""
     try:
         with open(f"{bridge}/config", "rb", buffering=0) as file:
             at = _FIRST_CAPABILITY
@@ -43,7 +43,7 @@ def _acs_control(bridge: str) -> int | None:
 
 
 def _bridges_above(device: str) -> list[str]:
-    """Return their folders, from the root port down."""
+    """Return the sysfs folders of the bridges above the device, from the root port down."""
     bridges: list[str] = []
     folder = os.path.dirname(os.path.realpath(device))
     while os.path.basename(folder).count(":") == 2:
@@ -58,7 +58,10 @@ def _card(sysfs: str, port: str) -> str:
 
 
 def read(sysfs: str, gpus: Sequence[Gpu], ports: Sequence[str]) -> list[PciPath]:
-    """Return the paths from each GPU to its nearest ports. Without a shared switch, traffic passes the CPU anyway."""
+    """Return the paths from each GPU to its nearest ports.
+
+    A GPU that shares no PCIe switch with a port is left out, since its traffic passes the CPU anyway.
+    """
     if not ports or not _is_bare_metal_x86(sysfs):
         return []
     cards = {port: _card(sysfs, port) for port in ports}

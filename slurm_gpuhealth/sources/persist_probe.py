@@ -18,7 +18,7 @@ from slurm_gpuhealth.sources.child import say, serve
 
 FORMAT = 1
 MAX_SIZE = 8_000_000
-_DAMAGED = "it is damaged; move it away to begin anew"
+_DAMAGED = "it is damaged; move it away, and gpuhc will write a new one"
 
 
 def pack(store: str, body: str) -> str:

@@ -1,7 +1,7 @@
 """How a user's `gpuhc preflight` tells root that it has named this node.
 
-The flag is the modification time of a FIFO that root has made. Leave to write it lets a user set that time to the
-present, and nothing more: a FIFO stores no data, and nobody opens this one.
+The flag is the modification time of a FIFO that root has made. Write permission on it lets a user set that time to
+the present, and nothing more: a FIFO stores no data, and nobody opens this one.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ def _path(node: str) -> str:
 
 
 def offer(node: str) -> None:
-    """Make the flag, not raised, if it is not there."""
+    """Create the flag, not raised, if it does not exist."""
     path = _path(node)
     with suppress(OSError):
         if not os.path.lexists(path):
@@ -35,7 +35,7 @@ def withdraw(node: str) -> None:
 
 
 def raise_flag(node: str) -> bool:
-    """Return whether that worked. It does not on a node that gpuhc's health check has not run on."""
+    """Raise the flag, and return whether that worked. It fails on a node where the health check has not run."""
     try:
         os.utime(_path(node))
     except OSError:

@@ -123,7 +123,9 @@ class ChildProbe:
             if stuck and not self._child and _stuck_for(self._lock_path):
                 return Answers(Probe.MISSED, f"an earlier probe of {self._subject} is still stuck", seconds=stuck)
         if not self._child:
-            return Answers(Probe.NOT_RUN, self._problem or f"ran out of time behind other probes of {self._subject}")
+            return Answers(
+                Probe.NOT_RUN, self._problem or f"ran out of time waiting for other probes of {self._subject}"
+            )
         try:
             self._child.wait(deadline)
         finally:

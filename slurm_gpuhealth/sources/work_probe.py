@@ -6,40 +6,26 @@ Its arguments are the inodes of the sockets on which the job's slurmstepds liste
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
 from contextlib import suppress
 
+from slurm_gpuhealth.sources import procfs
 from slurm_gpuhealth.sources.child import say, serve
 
 
-def _read(pid: int, name: str) -> str:
-    with suppress(OSError), open(f"/proc/{pid}/{name}", errors="replace") as file:
-        return file.read()
-    return ""
-
-
-def _listens(pid: int, sockets: Collection[str]) -> bool:
-    for fd in os.listdir(f"/proc/{pid}/fd"):
-        with suppress(OSError):
-            if os.readlink(f"/proc/{pid}/fd/{fd}") in sockets:
-                return True
-    return False
-
-
 def _work(inodes: list[str]) -> None:
-    sockets, ticks = {f"socket:[{inode}]" for inode in inodes}, os.sysconf("SC_CLK_TCK")
+    ticks = os.sysconf("SC_CLK_TCK")
     children: dict[int, list[tuple[int, list[str]]]] = {}
     parents = []
-    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
-        name, _, rest = _read(pid, "stat").rpartition(") ")
-        with suppress(OSError, IndexError):
+    for pid in procfs.pids():
+        name, _, rest = procfs.read(pid, "stat").rpartition(") ")
+        with suppress(IndexError):
             children.setdefault(int((fields := rest.split())[1]), []).append((pid, fields))
-            if name == f"{pid} (slurmstepd" and _listens(pid, sockets):
+            if name == f"{pid} (slurmstepd" and procfs.sockets(pid).intersection(inodes):
                 parents.append(pid)
     while parents:
         for pid, fields in children.pop(parents.pop(), ()):
             user, system, childrens_user, childrens_system = (int(field) / ticks for field in fields[11:15])
-            counts = dict(line.split(": ") for line in _read(pid, "io").splitlines())
+            counts = dict(line.split(": ") for line in procfs.read(pid, "io").splitlines())
             # read_bytes has the pages of mapped files, which the other two leave out.
             io = sum(int(counts.get(kind, 0)) for kind in ("rchar", "wchar", "read_bytes"))
             say(process=[pid, user + system, childrens_user + childrens_system, io])

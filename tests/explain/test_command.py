@@ -38,7 +38,8 @@ def test_a_code_is_explained(gpuhc, word, code, exit_code):
 
 
 @pytest.mark.parametrize(
-    ("code", "note"), [*((code, "payload") for code in ("74", "94", "144", "150", "154")), ("31", "application's")]
+    ("code", "note"),
+    [*((code, "rest of the log line") for code in ("74", "94", "144", "150", "154")), ("31", "application's")],
 )
 def test_a_code_that_needs_more_than_its_number_says_so(gpuhc, code, note):
     assert note in gpuhc(code)[1]

@@ -43,7 +43,9 @@ def test_a_process_name_forges_none(line):
 
 def test_an_uncorrected_machine_check_is_not_called_corrected():
     text = log("dmesg", "mce: [Hardware Error]: Machine check events logged", f"{BANK}b200000000070005")
-    assert [f.summary for _, f in explain(text).findings] == ["an uncorrected machine check was on record"]
+    assert [f.summary for _, f in explain(text).findings] == [
+        "an uncorrected machine check was found, probably from the previous boot"
+    ]
 
 
 @pytest.mark.parametrize("line", [BANNER, MEMORY])

@@ -195,7 +195,9 @@ def test_records_that_were_overwritten_unread_are_reported(sandbox):
     with sandbox["node01"].changing() as hardware:
         hardware.next_seq += 40
     sandbox["node01"].log("something ordinary")
-    assert [f["summary"] for f in check(sandbox)["findings"]] == ["40 kernel records were overwritten unread"]
+    assert [f["summary"] for f in check(sandbox)["findings"]] == [
+        "40 kernel records were overwritten before gpuhc read them"
+    ]
 
 
 def test_uneven_v100_boards_and_the_peers_of_a_mig_gpu_do_not_fail(sandbox):

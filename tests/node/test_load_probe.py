@@ -19,14 +19,14 @@ UUIDS = ("GPU-aaaa", "GPU-bbbb")
 BRIEFLY = ("--seconds", "0", "--device", "cpu")
 PAIR = ("--address", "127.0.0.1", "--port", "29500")
 
-# Runs the probe unchanged, on a torch that misbehaves once, late, in each given phase on the given device.
-DRIVER = """
-import collections, gc, json, os, runpy, signal, sys, time
+# The start of a driver. It takes the faults and the phases from its arguments, and tracks the phase and the device.
+FOLLOW_PHASES = """
+import collections, gc, json, os, runpy, sys
 gc.disable()
-import torch, torch.distributed as dist
+import torch
 
 faults, phases, sys.argv = json.loads(sys.argv[1]), json.loads(sys.argv[2]), sys.argv[3:]
-write, monotonic, calls, ordinal = os.write, time.monotonic, collections.Counter(), None
+write, calls, ordinal = os.write, collections.Counter(), None
 
 def follow(fd, data):
     global ordinal
@@ -36,6 +36,16 @@ def follow(fd, data):
         if line["event"] in ("done", "skipped"):
             phases.pop(0)
     return write(fd, data)
+
+os.write = follow
+"""
+
+# Runs the probe unchanged, on a torch that misbehaves once, late, in each given phase on the given device.
+DRIVER = f"""{FOLLOW_PHASES}
+import signal, time
+import torch.distributed as dist
+
+monotonic = time.monotonic
 
 def misbehave(owner, name, result, in_phases):
     real = getattr(owner, name)
@@ -62,9 +72,8 @@ def hang(tensor):
     open("hung", "w").close()
     time.sleep(1000)
 
-os.write = follow
 time.monotonic = lambda: monotonic() * (1000 if os.path.exists("hurry") else 1)
-misbehave(torch.Tensor, "copy_", lambda target, *_, **__: target, set(phases) - {"all_reduce", "pair"})
+misbehave(torch.Tensor, "copy_", lambda target, *_, **__: target, set(phases) - {{"all_reduce", "pair"}})
 misbehave(torch, "mm", lambda *_, out: out, ("fp32", "bf16"))
 misbehave(dist, "all_reduce", lambda tensor: tensor, ("all_reduce", "pair"))
 runpy.run_path(sys.argv[0], run_name="__main__")
@@ -193,7 +202,7 @@ def test_a_pair_stops_together_checks_its_sums_and_is_as_fast_as_its_slowest_rai
 
 def test_a_partner_that_never_comes_is_a_problem(sandbox):
     report = finish(start(sandbox, "--pair-rank", "0", *PAIR, "--wait", "0.2", *BRIEFLY), pair=True)
-    assert report.problem == "the probe stopped: the partner did not come within 0.2 s"
+    assert report.problem == "the probe stopped: the other node did not connect within 0.2 s"
     assert (report.measures, report.errors) == ((), ())
 
 

@@ -1,4 +1,4 @@
-"""The probe's vote between like GPUs: run for real on the CPU with planted faults, and counted from made-up lines."""
+"""The probe's vote between GPUs: run for real on the CPU with planted faults, and counted from made-up lines."""
 
 import json
 import sys
@@ -8,28 +8,12 @@ import pytest
 from slurm_gpuhealth.model.load import Mishap
 from slurm_gpuhealth.sources.load_probe_report import PHASES, parse
 from slurm_gpuhealth.sources.load_probe_vote import FORMATS
-from tests.node.test_load_probe import BRIEFLY, PROBE, convictions
+from tests.node.test_load_probe import BRIEFLY, FOLLOW_PHASES, PROBE, convictions
 
 UUIDS = ("GPU-aaaa", "GPU-bbbb", "GPU-cccc")
 
 # Runs the probe unchanged, on a torch whose multiplications have a fault in each given phase on the given device.
-DRIVER = """
-import collections, gc, json, os, runpy, sys
-gc.disable()
-import torch
-
-faults, phases, sys.argv = json.loads(sys.argv[1]), json.loads(sys.argv[2]), sys.argv[3:]
-write, calls, ordinal = os.write, collections.Counter(), None
-
-def follow(fd, data):
-    global ordinal
-    if fd == 1:
-        line = json.loads(data)
-        ordinal = line["ordinal"]
-        if line["event"] in ("done", "skipped"):
-            phases.pop(0)
-    return write(fd, data)
-
+DRIVER = f"""{FOLLOW_PHASES}
 def stuck(real, a, b, **options):
     # One input's lowest bit is stuck at 0, which small integers in a float would never show.
     bits = a.clone()
@@ -58,7 +42,6 @@ def misbehave(name):
         return globals()[fault](real, *args, **options) if ordinal in devices else real(*args, **options)
     setattr(torch, name, wrapped)
 
-os.write = follow
 for name in ("mm", "_int_mm", "_scaled_mm"):
     misbehave(name)
 runpy.run_path(sys.argv[0], run_name="__main__")
@@ -74,14 +57,14 @@ def run(sandbox, faults, uuids=UUIDS):
 def test_a_stuck_low_bit_passes_the_exact_product_and_is_outvoted_in_every_format(sandbox):
     report = run(sandbox, {phase: ("stuck", [1]) for phase in ("fp32", *FORMATS)})
     assert (report.problem, report.skipped) == ("", ()), report.output
-    text = "its BF16, FP16, TF32, FP32, FP64, INT8, FP8 products differ from those of like GPUs"
+    text = "its BF16, FP16, TF32, FP32, FP64, INT8, FP8 products differ from those of identical GPUs"
     assert convictions(report) == [(Mishap.WRONG, text, 1)]
 
 
 def test_one_flipped_bit_is_outvoted_and_a_format_that_is_not_supported_is_skipped(sandbox):
     report = run(sandbox, {"vote_fp64": ("once", [2]), "vote_int8": ("unsupported", [0, 1, 2])})
     assert report.problem == "", report.output
-    assert convictions(report) == [(Mishap.WRONG, "its FP64 products differ from those of like GPUs", 2)]
+    assert convictions(report) == [(Mishap.WRONG, "its FP64 products differ from those of identical GPUs", 2)]
     [skipped] = report.skipped
     assert skipped.startswith("INT8 on random data: PyTorch") and "NOT_SUPPORTED" in skipped
 
@@ -126,4 +109,4 @@ def test_the_gpus_that_finished_first_are_no_majority():
 def test_a_gpu_without_a_like_gpu_is_said_not_to_have_voted():
     report = counted("aab", "HHA")
     assert (report.problem, report.errors) == ("", ())
-    assert report.skipped == ("the vote of device 2: there is no like GPU to compare with",)
+    assert report.skipped == ("the vote of device 2: there is no identical GPU to compare with",)

@@ -68,7 +68,7 @@ def test_a_node_that_is_wrong_broken_or_busy_gets_a_sheet_that_shows_what_did_no
     wrong, broken, busy = helpers.report(ran)["nodes"]
     states = [(node["result"], node["drained"]) for node in (wrong, broken, busy)]
     assert states == [("failed", True), ("failed", True), ("incomplete", False)]
-    assert wrong["why"] == "probe: gpu2 its FP64 products differ from those of like GPUs"
+    assert wrong["why"] == "probe: gpu2 its FP64 products differ from those of identical GPUs"
     assert [results(wrong)[name] for name in ("fabric", "gpu_burn", "checks after")] == ["incomplete", *["not run"] * 2]
     assert not cluster.node("node01").comment
     assert broken["gpus_as_of"] and cluster["node02"].hardware.gpus[3].serial in sheet_of(cluster, "node02")[1]

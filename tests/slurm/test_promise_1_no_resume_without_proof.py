@@ -23,7 +23,7 @@ def time_out(cluster):
         ("dcgm-skips", "the memory test has not passed on any GPU"),
         ("dcgm-garbled", "its report is cut short"),
         (turn_off_a_test, "the diagnostic test has not passed on any GPU"),
-        (leave_out_a_gpu, "gpu4 no test ran on it"),
+        (leave_out_a_gpu, "gpu4 dcgmi diag ran no test on this GPU"),
         (time_out, "dcgmi diag timed out"),
         (lambda cluster: (cluster["node01"].dir / "bin/dcgmi").unlink(), "dcgmi is missing"),
         (lambda cluster: (cluster["node01"].dir / "kmsg").unlink(), "cannot read"),

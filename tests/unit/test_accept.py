@@ -49,7 +49,7 @@ def test_a_missing_tool_is_skipped_only_if_the_suite_allows_that():
 
 
 def test_a_test_that_was_cut_short_or_never_started_has_not_passed():
-    stopped = unknown("load", "it timed out or was stopped")._replace(code="probe")
+    stopped = unknown("load", "the probe timed out or was stopped")._replace(code="probe")
     xid = Finding("xid", Status.FAILURE, "it fell off the bus", Gpu(3), code="xid79")
     expected = {"probe": "incomplete", "gpu_burn": "not run", "nvbandwidth": "not run", "readings under load": "failed"}
     assert graded({"probe": RAN}, stopped, xid) == expected

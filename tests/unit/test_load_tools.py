@@ -123,7 +123,7 @@ def test_a_bad_all_reduce_names_no_gpu(text, kind):
 @pytest.mark.parametrize(
     ("text", "problem"),
     [
-        (nccl().partition("# Out")[0], "its end"),
+        (nccl().partition("# Out")[0], "did not finish"),
         (nccl(ranks=3), "tested 3 of 2"),
         ("n1: Test CUDA failure common.cu:1 'out of memory'", "out of memory"),
         ("n1: Test NCCL failure common.cu:1 'unhandled system error / '", "system error"),

@@ -74,7 +74,7 @@ def test_five_and_ten_per_cent_once_repeats_confirm_them(speeds, verdict, runs):
 def test_one_finding_leads_with_the_worst_metric():
     speeds = run(571, 664, 664, 664) | run(2650, 3000, 3000, 3000, metric=MEMORY)
     (found,) = judge([speeds] * 2, node(), References({BF16: 660}, ()), Speed())
-    assert found.headline == "slow gpu0 BF16 is 14% below its siblings (571 and 664 TFLOP/s)"
+    assert found.headline == "slow gpu0 BF16 is 14% below the other GPUs (571 and 664 TFLOP/s)"
     assert (found.check, found.remedy, found.basis) == ("speed", Remedy.RETEST, Basis.CIRCUMSTANTIAL)
     assert found.related == (BF16, MEMORY)
 
@@ -181,7 +181,7 @@ def trend(*speeds, gpus=None):
 
 def test_a_slide_is_a_trend():
     assert trend(*(660 * 0.99**week for week in range(13))) == [
-        "trend gpu0 BF16 has slid 11% in 12 weeks (from 660 to 585 TFLOP/s)"
+        "trend gpu0 BF16 has dropped 11% in 12 weeks (from 660 to 585 TFLOP/s)"
     ]
 
 

@@ -108,7 +108,7 @@ class AllReduce(Parser):
 
     def _problem(self, gpus: int | None) -> str:
         if len(self._footer) < 2:
-            return "did not get to its end"
+            return "did not finish"
         if not self._largest or (gpus and gpus > 1 and not self._largest[1]):
             return "shows no measurement"
         return self._miscount(self._ranks, gpus)

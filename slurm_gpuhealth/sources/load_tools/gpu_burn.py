@@ -122,7 +122,7 @@ class Burn(Parser):
         if died:
             return f"lost the worker on {listed(died)}"
         if not self._tested or set(self._verdicts) != set(range(self._tested)):
-            return "did not get to its verdicts"
+            return "stopped before it printed its verdicts"
         workers = self._workers + [_Worker()] * (self._tested - len(self._workers))
         if idle := [n for n, worker in enumerate(workers) if not worker.done]:
             return f"shows no work on {listed(idle)}"

@@ -92,13 +92,13 @@ class Fryer(Parser):
 
     def _problem(self, gpus: int | None, idle: set[int]) -> str:
         if self._healthy is None:
-            return "did not get to its verdict"
+            return "stopped before it printed its verdict"
         if idle:
-            return f"did not keep {listed(idle)} at work"
+            return f"did no work or crashed on {listed(idle)}"
         if not self._speeds:
             return "shows no work"
         if not self._healthy and (not self._reasons or not all(reason for _, reason in self._reasons)):
-            return "found a GPU unhealthy, and gave no reason that is known"
+            return "found a GPU unhealthy, and gave no reason that gpuhc recognises"
         return self._miscount(len(self._speeds), gpus)
 
     def report(self, gpus: int | None = None) -> LoadReport:

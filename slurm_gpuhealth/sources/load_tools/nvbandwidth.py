@@ -133,7 +133,7 @@ class Bandwidth(Parser):
         if unfinished := self._aborted or self._running:
             return f"did not finish {unfinished}"
         if self._awaits_note:
-            return "did not get to its end"
+            return "did not finish"
         if not self._measured:
             return "shows no measurement"
         for metric in (
