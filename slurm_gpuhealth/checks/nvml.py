@@ -48,7 +48,7 @@ def judge(reading: NvmlReading, context: CheckContext, known: Sequence[Gpu], hun
         summary = f"is {reading.driver}, not {' or '.join(context.expect.driver)}"
         yield Finding("driver_version", Status.FAILURE, summary, None, Remedy.RETEST, Basis.CIRCUMSTANTIAL, "driver")
     if reading.probe is Probe.MISSED and hung:
-        summary = "NVML hung twice running"
+        summary = "NVML hung twice in a row"
         yield Finding("nvml", Status.FAILURE, summary, None, Remedy.REBOOT, Basis.CIRCUMSTANTIAL, "hang")
     elif reading.probe is not Probe.DONE:
         yield unknown("nvml", reading.problem)

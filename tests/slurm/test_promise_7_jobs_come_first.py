@@ -91,7 +91,7 @@ def test_with_nvml_hung_the_first_job_runs_and_the_second_miss_drains(cluster):
     start_job(cluster)
     assert helpers.events(cluster, "unknown") == ["nvml NVML did not answer in time"]
     cluster.wait(lambda: cluster.node("node01").drained, "the drain, with no further hook")
-    assert cluster.node("node01").reason == "gpuhc: hang NVML hung twice running (circumstantial); needs reboot"
+    assert cluster.node("node01").reason == "gpuhc: hang NVML hung twice in a row (circumstantial); needs reboot"
 
 
 def test_stuck_probes_do_not_pile_up(cluster):
