@@ -184,7 +184,7 @@ def fill(archive: Archive, nodes: int, days: int, now: float) -> Fleet:
 
 
 def fill_jobs(archive: Archive, names: list[str], records: int, days: int, now: float) -> None:
-    """Most jobs have one node, which is the dearest case. They reach the archive by node, as in a weekly fetch."""
+    """Most jobs have one node, which is the slowest case. They reach the archive by node, as in a weekly fetch."""
     chance, number, made = random.Random(0), 0, 0
     waiting: dict[str, list[tuple[float, int, str]]] = {}
     uuids = [f"GPU-{uuid.UUID(int=chance.getrandbits(128))}" for _ in range(8)]

@@ -1,4 +1,4 @@
-"""The one door to child processes. There is no shell, and no wait without a deadline."""
+"""The only code that starts child processes. It uses no shell, and every wait has a deadline."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def own_module(module: str, *args: str, python: str | None = None) -> list[str]:
 
 
 def leave_quickly() -> None:
-    """Spare this process the search for garbage at its exit, which costs a short one a sixth of its time."""
+    """Skip the garbage collection at exit, which takes a sixth of a short process's time."""
     import atexit
     import gc
 
@@ -153,7 +153,7 @@ class Child:
 
     With `detached` its output goes nowhere, so it outlives a hook and does not hold Slurm's pipe open.
     With `tied` it gets SIGTERM when we die, however we die.
-    With `forked`, `argv` is from `own_module`, and the child is spared the start of Python. The caller has no threads.
+    With `forked`, `argv` is from `own_module`, and the child skips Python's start-up. The caller must have no threads.
     With `user`, which a fork does not take, root starts the child as that user.
     """
 
@@ -212,7 +212,7 @@ class Child:
         return True
 
     def lines(self, silence: float, give_up: Callable[[], bool] = lambda: False) -> Iterator[str]:
-        """Its output as it comes, until it ends or has said nothing for that many seconds."""
+        """Yield the child's output as it comes, until it ends or prints nothing for `silence` seconds."""
         deadline, ended = Deadline.after(silence), False
         while not ended and not deadline.expired and not give_up():
             ended = self._advance(deadline)
@@ -222,7 +222,7 @@ class Child:
 
     @property
     def fds(self) -> list[int]:
-        """What to wait on for its output."""
+        """The descriptors to poll for the child's output."""
         return list(self._open)
 
     def lines_so_far(self) -> tuple[list[str], bool]:

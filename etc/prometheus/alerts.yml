@@ -47,7 +47,7 @@ groups:
           unless on (instance, node) gpuhc_paused == 1
         labels: {severity: info}
         annotations:
-          summary: "{{ $labels.node }} is held, and has been out for over a week"
+          summary: "{{ $labels.node }} is held, and has been out of service for over a week; see gpuhc status {{ $labels.node }}"
 
       - alert: GpuhcNodeDrainedLong
         expr: |
@@ -55,7 +55,7 @@ groups:
           unless on (instance, node) (gpuhc_incident_state{state="held"} == 1 or gpuhc_paused == 1)
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.node }} has been out for over 6 hours; see gpuhc status {{ $labels.node }}"
+          summary: "{{ $labels.node }} has been out of service for over 6 hours; see gpuhc status {{ $labels.node }}"
 
       # One alert for the fleet, since the cause is usually one that the nodes share.
       - alert: GpuhcFleetLimitTripped
@@ -75,18 +75,18 @@ groups:
         for: 1d
         labels: {severity: info}
         annotations:
-          summary: "GPU {{ $labels.gpu }} on {{ $labels.node }} has been withheld for a day; gpuhc requalify {{ $labels.node }} drains the node now"
+          summary: "GPU {{ $labels.gpu }} on {{ $labels.node }} has been withheld from jobs for a day; to drain and repair the node now, run gpuhc requalify {{ $labels.node }}"
 
       - alert: GpuhcJobStalled
         expr: gpuhc_stalled_gpus > 0 unless on (instance, node) gpuhc_paused == 1
         for: 30m
         labels: {severity: info}
         annotations:
-          summary: "A stalled job holds {{ $value }} GPU(s) on {{ $labels.node }}; run gpuhc hang on that job"
+          summary: "A stalled job holds {{ $value }} GPU(s) on {{ $labels.node }}; find it with squeue -w {{ $labels.node }}, then run gpuhc hang JOB"
 
   - name: gpuhc-itself
     rules:
-      # By the end of the pause, as gpuhc_paused would stay 1 for ever in a file that is no longer written.
+      # This uses the time at which the pause ends, because gpuhc_paused stays 1 in a file that is no longer written.
       - alert: GpuhcCheckerSilent
         expr: |
           time() - gpuhc_last_check_timestamp_seconds > 600
@@ -94,7 +94,7 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "No health check has finished on {{ $labels.node }} for 15 minutes; run gpuhc doctor there"
+          summary: "No health check has finished on {{ $labels.node }} for 15 minutes; run gpuhc doctor on that node"
 
       # Only a warning, since whoever paused the node may have stopped slurmd.
       - alert: GpuhcCheckerSilentWhilePaused
@@ -104,14 +104,14 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.node }} is paused, and its health check has stopped; run gpuhc doctor there"
+          summary: "{{ $labels.node }} is paused, and its health check has stopped; run gpuhc doctor on that node"
 
       - alert: GpuhcNodesUnprotected
         expr: count by (job, why) (gpuhc_unprotected == 1)
         for: 1d
         labels: {severity: info}
         annotations:
-          summary: "For a day, some nodes have not been protected ({{ $labels.why }}); see gpuhc status --problems"
+          summary: "For a day, a fault might not have drained some nodes ({{ $labels.why }}); see gpuhc status --problems"
 
       # node_exporter answers without our metrics, and had them in the last day or has the target label gpuhc="expected".
       - alert: GpuhcTextfileMissing
@@ -125,18 +125,18 @@ groups:
         for: 15m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} serves no gpuhc metrics; check prometheus.textfile and gpuhc's log there"
+          summary: "{{ $labels.instance }} serves no gpuhc metrics; check prometheus.textfile and gpuhc's log on that node"
 
       - alert: GpuhcHealthUnknown
         expr: gpuhc_node_health == 2 unless on (instance, node) gpuhc_paused == 1
         for: 1h
         labels: {severity: warning}
         annotations:
-          summary: "A check on {{ $labels.node }} has not been able to run for an hour; run gpuhc check there"
+          summary: "A check on {{ $labels.node }} has not been able to run for an hour; run gpuhc check on that node"
 
       - alert: GpuhcExportFailing
         expr: gpuhc_export_failing == 1
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.node }} cannot export to {{ $labels.receiver }}; gpuhc's log there says why"
+          summary: "{{ $labels.node }} cannot export to {{ $labels.receiver }}; gpuhc's log on that node says why"

@@ -74,12 +74,12 @@ tests:
         eval_time: 5m
         exp_alerts:
           - exp_labels: {node: a, severity: warning}
-            exp_annotations: {summary: a has been out for over 6 hours; see gpuhc status a}
+            exp_annotations: {summary: a has been out of service for over 6 hours; see gpuhc status a}
       - alertname: GpuhcNodeHeldLong
         eval_time: 5m
         exp_alerts:
           - exp_labels: {node: held, severity: info}
-            exp_annotations: {summary: "held is held, and has been out for over a week"}
+            exp_annotations: {summary: "held is held, and has been out of service for over a week; see gpuhc status held"}
 
   - name: the fleet limit is one alert
     interval: 5m
@@ -110,13 +110,13 @@ tests:
         eval_time: 20m
         exp_alerts:
           - exp_labels: {node: silent, severity: critical}
-            exp_annotations: {summary: No health check has finished on silent for 15 minutes; run gpuhc doctor there}
+            exp_annotations: {summary: No health check has finished on silent for 15 minutes; run gpuhc doctor on that node}
       - {alertname: GpuhcCheckerSilent, eval_time: 35m}
       - alertname: GpuhcCheckerSilent
         eval_time: 50m
         exp_alerts:
           - exp_labels: {node: paused, severity: critical}
-            exp_annotations: {summary: No health check has finished on paused for 15 minutes; run gpuhc doctor there}
+            exp_annotations: {summary: No health check has finished on paused for 15 minutes; run gpuhc doctor on that node}
 
   - name: a textfile is missed where it was, or is expected
     interval: 5m
@@ -138,9 +138,9 @@ tests:
         eval_time: 25m
         exp_alerts:
           - exp_labels: {instance: gone, severity: critical}
-            exp_annotations: {summary: gone serves no gpuhc metrics; check prometheus.textfile and gpuhc's log there}
+            exp_annotations: {summary: gone serves no gpuhc metrics; check prometheus.textfile and gpuhc's log on that node}
           - exp_labels: {instance: never, gpuhc: expected, severity: critical}
-            exp_annotations: {summary: never serves no gpuhc metrics; check prometheus.textfile and gpuhc's log there}
+            exp_annotations: {summary: never serves no gpuhc metrics; check prometheus.textfile and gpuhc's log on that node}
 
   - name: an unknown and a failing export must last
     interval: 5m
@@ -154,12 +154,12 @@ tests:
         eval_time: 1h
         exp_alerts:
           - exp_labels: {node: a, severity: warning}
-            exp_annotations: {summary: A check on a has not been able to run for an hour; run gpuhc check there}
+            exp_annotations: {summary: A check on a has not been able to run for an hour; run gpuhc check on that node}
       - alertname: GpuhcExportFailing
         eval_time: 15m
         exp_alerts:
           - exp_labels: {node: a, receiver: otel, severity: warning}
-            exp_annotations: {summary: a cannot export to otel; gpuhc's log there says why}
+            exp_annotations: {summary: a cannot export to otel; gpuhc's log on that node says why}
 
   - name: a checker that dies during a pause is noticed
     interval: 5m
@@ -174,7 +174,7 @@ tests:
         eval_time: 20m
         exp_alerts:
           - exp_labels: {node: dead, severity: warning}
-            exp_annotations: {summary: "dead is paused, and its health check has stopped; run gpuhc doctor there"}
+            exp_annotations: {summary: "dead is paused, and its health check has stopped; run gpuhc doctor on that node"}
 
   - name: a common cause is one alert, and a stall must last
     interval: 5m
@@ -193,7 +193,7 @@ tests:
         eval_time: 30m
         exp_alerts:
           - exp_labels: {node: a, severity: info}
-            exp_annotations: {summary: A stalled job holds 8 GPU(s) on a; run gpuhc hang on that job}
+            exp_annotations: {summary: "A stalled job holds 8 GPU(s) on a; find it with squeue -w a, then run gpuhc hang JOB"}
 
   - name: a withheld GPU and a forgotten dry run are told after a day
     interval: 5m
@@ -208,9 +208,9 @@ tests:
         eval_time: 1d
         exp_alerts:
           - exp_labels: {node: a, gpu: "3", severity: info}
-            exp_annotations: {summary: GPU 3 on a has been withheld for a day; gpuhc requalify a drains the node now}
+            exp_annotations: {summary: "GPU 3 on a has been withheld from jobs for a day; to drain and repair the node now, run gpuhc requalify a"}
       - alertname: GpuhcNodesUnprotected
         eval_time: 1d
         exp_alerts:
           - exp_labels: {why: dry-run, severity: info}
-            exp_annotations: {summary: "For a day, some nodes have not been protected (dry-run); see gpuhc status --problems"}
+            exp_annotations: {summary: "For a day, a fault might not have drained some nodes (dry-run); see gpuhc status --problems"}

@@ -21,7 +21,7 @@ def connection_error(error: BaseException) -> ExportError:
         error = cause
     if isinstance(error, ssl.SSLCertVerificationError):
         reason = error.verify_message.partition(",")[0]  # the rest can name the host
-        return ExportError(f"its certificate is not trusted: {reason}")
+        return ExportError(f"the receiver's certificate is not trusted: {reason}")
     if isinstance(error, ssl.SSLError):
         return ExportError(f"TLS failed: {error.reason}")
     if isinstance(error, TimeoutError):
@@ -43,7 +43,7 @@ def check_status(status: int, retry_after: str, *, is_final: bool) -> None:
     if 200 <= status < 300:
         return
     advice = "redirects are not followed, so give the final URL" if 300 <= status < 400 else _ADVICE.get(status)
-    text = f"it answered {status}; {advice}" if advice else f"it answered {status}"
+    text = f"the receiver answered HTTP {status}" + (f"; {advice}" if advice else "")
     if is_final:
         raise Rejected(text)
     if status in (429, 502, 503, 504) and (seconds := _seconds(retry_after)) is not None:

@@ -32,23 +32,27 @@ _TITLES = {
     "hold": "is held",
     "resume": "is back in service",
     "needs-person": "needs a person",
-    "fleet-limit": "has met the fleet limit",
+    "fleet-limit": "has a fault, but was not drained because of fleet.max_drains",
     "common-cause": "reports that nodes have failed together",
     "provoking-job": "reports a job that provokes faults",
-    "digest": "has had",
+    "digest": "reports",
 }
 
 
 def _target(setting: str) -> tuple[str, dict[str, str]]:
+    """Return the URL and the headers. The setting is a URL, or the path of a file with a URL and then headers."""
     url, *lines = (lines_of(setting) or [""]) if setting.startswith("/") else [setting]
     headers = [re.fullmatch(r"([\w-]+): *([ -~]+)", line) for line in lines]
     if not re.fullmatch(r"https?://[!-~]+", url) or not all(headers):
-        raise ExportError('its file must have a URL, and after that only lines such as "Authorization: Bearer TOKEN"')
+        raise ExportError('the file must have a URL, and after that only headers such as "Authorization: Bearer TOKEN"')
     return url, {header[1]: header[2] for header in headers if header}
 
 
 def _request(setting: str, message_id: str, body: object) -> None:
-    """POST the body as JSON. Redirects are not followed, because they would hand the headers to another host."""
+    """POST the body as JSON. No proxy is used.
+
+    Redirects are not followed, because they would hand the headers to another host.
+    """
     url, headers = _target(setting)
     try:
         parts = urlsplit(url)
@@ -65,9 +69,9 @@ def _request(setting: str, message_id: str, body: object) -> None:
     except OSError as error:
         raise answers.connection_error(error) from None
     except (ValueError, http.client.InvalidURL):
-        raise ExportError("its URL is not valid") from None
+        raise ExportError("the URL is not valid") from None
     except http.client.HTTPException:
-        raise ExportError("its answer is not HTTP") from None
+        raise ExportError("the receiver's answer is not HTTP") from None
     answers.check_status(status, retry_after, is_final=status in (400, 413, 422))
 
 
@@ -79,7 +83,9 @@ def text_of(message: Message) -> str:
     summary = message["summary"].removeprefix("gpuhc: ").removeprefix("needs a person: ")
     lines = [f"{message['node']} {_TITLES[message['type']]}: {summary}"]
     if message["type"] == "common-cause":
-        lines.append("Other nodes with this cause, drained or kept in service by the fleet limit, are in gpuhc status.")
+        lines.append(
+            "Run gpuhc status to see all nodes with this cause. The fleet limit may have kept some in service."
+        )
     if place := message.get("place"):
         lines.append(f"It is in {Place.from_json(place).label}.")
     if jobs := message.get("jobs"):
@@ -111,7 +117,8 @@ def _run(command: Sequence[str], message: Message) -> None:
     except ProgramError as error:
         raise ExportError(str(error)) from None
     if code != 0:
-        raise ExportError(f"it did not end in {_COMMAND_TIME} s" if code is None else f"it exited with {code}")
+        ending = f"did not finish in {_COMMAND_TIME} s" if code is None else f"exited with {code}"
+        raise ExportError(f"the command {ending}")
 
 
 def senders(settings: Notify) -> dict[str, Callable[[Message], None]]:

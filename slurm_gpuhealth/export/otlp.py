@@ -90,10 +90,10 @@ class Otlp:
         logs: Any = {"resource": self._resource, "scope_logs": [scope]}
         answer = otlp_transport.send("logs", ExportLogsServiceRequest(resource_logs=[logs]).SerializeToString())
         if count := ExportLogsServiceResponse.FromString(answer).partial_success.rejected_log_records:
-            raise Rejected(f"it rejected {count} of the events, and took the others")
+            raise Rejected(f"the receiver rejected {count} of the events, and accepted the others")
 
     def send_metrics(self, metrics: Sequence[Metric], since: float) -> None:
-        """Export the metrics, with counters that start at `since`."""
+        """Export the metrics, with counters that start at `since`. Unlike events, they are not kept for a retry."""
         times = {"start_time_unix_nano": int(since * 1e9), "time_unix_nano": time.time_ns()}
         scope = {"scope": _SCOPE, "metrics": [_metric(metric, times) for metric in metrics if metric.samples]}
         made: Any = {"resource": self._resource, "scope_metrics": [scope]}
@@ -101,4 +101,4 @@ class Otlp:
             "metrics", ExportMetricsServiceRequest(resource_metrics=[made]).SerializeToString()
         )
         if count := ExportMetricsServiceResponse.FromString(answer).partial_success.rejected_data_points:
-            raise Rejected(f"it rejected {count} of the metrics' data points, and took the others")
+            raise Rejected(f"the receiver rejected {count} of the metrics' data points, and accepted the others")

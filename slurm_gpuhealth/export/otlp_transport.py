@@ -34,7 +34,7 @@ _GRPC_RETRYABLE = ("CANCELLED", "DEADLINE_EXCEEDED", "ABORTED", "OUT_OF_RANGE", 
 _GRPC_MISCONFIGURED = {
     "UNAUTHENTICATED": answers.BAD_CREDENTIALS,
     "PERMISSION_DENIED": answers.BAD_CREDENTIALS,
-    "UNIMPLEMENTED": "check the port, and that the collector takes this signal",
+    "UNIMPLEMENTED": "check the port, and that the collector accepts both logs and metrics",
     "NOT_FOUND": answers.BAD_ADDRESS,
 }
 
@@ -85,7 +85,7 @@ def _over_http(signal: str, data: bytes) -> bytes:
             stream=True,
         )
     except ValueError:
-        raise ExportError("its endpoint or one of its headers is not valid") from None
+        raise ExportError("OTEL_EXPORTER_OTLP_ENDPOINT or OTEL_EXPORTER_OTLP_HEADERS is not valid") from None
     except OSError as error:
         raise answers.connection_error(error) from None
     with answer:
@@ -93,7 +93,7 @@ def _over_http(signal: str, data: bytes) -> bytes:
         is_final = status >= 400 and status not in (*_HTTP_RETRYABLE, *_HTTP_MISCONFIGURED)
         answers.check_status(status, answer.headers.get("Retry-After", ""), is_final=is_final)
         if kind.startswith("text/html"):
-            raise ExportError(f"it answered with a web page; {answers.BAD_ADDRESS}")
+            raise ExportError(f"the receiver answered with a web page; {answers.BAD_ADDRESS}")
         return answer.raw.read(_MAX_ANSWER, decode_content=True) if "protobuf" in kind else b""
 
 
@@ -108,18 +108,18 @@ def _retry_delay(error: Any) -> float | None:
 def _grpc_error(error: Any) -> ExportError:
     code, details = error.code().name, (error.details() or "").lower()
     if code in _GRPC_MISCONFIGURED:
-        return ExportError(f"it answered {code}; {_GRPC_MISCONFIGURED[code]}")
+        return ExportError(f"the receiver answered {code}; {_GRPC_MISCONFIGURED[code]}")
     if code in (*_GRPC_RETRYABLE, "RESOURCE_EXHAUSTED") and (delay := _retry_delay(error)) is not None:
-        return Throttled(f"it answered {code}", delay)
+        return Throttled(f"the receiver answered {code}", delay)
     if code == "UNAVAILABLE":  # gRPC gives this code to every failure to connect
         if re.search("certificate_verify_failed|verification check failed", details):
-            return ExportError("its certificate is not trusted")
+            return ExportError("the receiver's certificate is not trusted")
         return ExportError(
             "TLS failed" if re.search("(ssl|tls) handshake", details) else "the receiver cannot be reached"
         )
     if code == "DEADLINE_EXCEEDED":
         return ExportError(time_limit.NO_ANSWER)
-    return (ExportError if code in _GRPC_RETRYABLE else Rejected)(f"it answered {code}")
+    return (ExportError if code in _GRPC_RETRYABLE else Rejected)(f"the receiver answered {code}")
 
 
 def _over_grpc(signal: str, data: bytes) -> bytes:
@@ -147,5 +147,5 @@ def send(signal: str, data: bytes) -> bytes:
     """Send an encoded request of the signal "logs" or "metrics", and return the encoded answer."""
     protocols = {"http/protobuf": _over_http, "grpc": _over_grpc}
     if not (over := protocols.get(_setting(signal, "PROTOCOL") or "http/protobuf")):
-        raise ExportError(f"the OTLP protocol must be {' or '.join(protocols)}")
+        raise ExportError(f"OTEL_EXPORTER_OTLP_PROTOCOL must be {' or '.join(protocols)}")
     return time_limit.within(_timeout(signal), lambda: over(signal, data))

@@ -125,8 +125,8 @@ def _speeds(speeds: Sequence[Compared]) -> str:
         rows.append([first.label, first.unit, peers, *(_speed(own.get(part)) for part in parts)])
     header = ["Speed", "Unit", "Peers", *("Node" if part is None else f"GPU {part}" for part in parts)]
     note = (
-        "Peers is the median of the other nodes with the same hardware that did not fail, and takes two of them. "
-        "Below each speed is its difference from that. * is a warning, ! a failure, and ? a speed that is in doubt."
+        "Peers is the median of the other nodes with the same hardware that did not fail. It needs two such nodes. "
+        "Below each speed is its difference from Peers. * marks a warning, ! a failure, and ? an uncertain speed."
     )
     return _section("Speeds", header, rows, note)
 

@@ -12,7 +12,7 @@ from slurm_gpuhealth.hang.waits import Wait
 from slurm_gpuhealth.model.findings import Finding, Status
 from slurm_gpuhealth.model.text import one_line
 
-_MOST_CULPRITS = 8  # unless they share a node
+_MOST_CULPRITS = 8  # if more ranks than this fit a rule, none is named, unless they share a node
 _MOST_SHOWN = 64
 _NETWORK, _NVLINK = ("ib_",), ("nvlink", "sxid", "fabric")
 
@@ -82,11 +82,15 @@ def _end_of_the_waits(case: Case) -> _Blame | None:
     if not ends or (case.unanswered and not any(rank.node for rank in ends)):
         return None
     culprits = [
-        Culprit(rank, ("does not answer" if wait.is_silent else "has not joined a collective, and waits in no other",))
+        Culprit(
+            rank, ("does not answer" if wait.is_silent else "has not joined a collective that other ranks wait in",)
+        )
         for rank, wait in ends.items()
     ]
     is_program = all(not wait.is_silent and _is_in_its_own_code(case, rank) for rank, wait in ends.items())
-    return _Blame(Cause.PROGRAM if is_program else Cause.UNKNOWN, culprits, f"{len(ends):,} ranks are behind or silent")
+    return _Blame(
+        Cause.PROGRAM if is_program else Cause.UNKNOWN, culprits, f"{len(ends):,} ranks are behind or do not answer"
+    )
 
 
 def _silent_node(case: Case) -> _Blame | None:
@@ -100,7 +104,9 @@ def _resting_gpu(case: Case) -> _Blame | None:
     if not 0 < len(resting) <= len(spinning):
         return None
     cause = Cause.PROGRAM if all(_is_in_its_own_code(case, rank) for rank in resting) else Cause.UNKNOWN
-    return _Blame(cause, [Culprit(rank, ("leaves its GPU idle while others spin",)) for rank in resting])
+    return _Blame(
+        cause, [Culprit(rank, ("has an idle GPU while the other ranks' GPUs are busy waiting",)) for rank in resting]
+    )
 
 
 def _other_stack(case: Case) -> _Blame | None:
@@ -109,7 +115,7 @@ def _other_stack(case: Case) -> _Blame | None:
     if not 0 < len(outside) <= len(seen) / 2:
         return None
     cause = Cause.PROGRAM if all(_is_in_its_own_code(case, rank) for rank in outside) else Cause.UNKNOWN
-    return _Blame(cause, [Culprit(rank, ("is in no collective while the others are",)) for rank in outside])
+    return _Blame(cause, [Culprit(rank, ("is not in a collective, but the other ranks are",)) for rank in outside])
 
 
 def _no_end(case: Case) -> _Blame | None:
@@ -117,7 +123,7 @@ def _no_end(case: Case) -> _Blame | None:
         return None
     if wait := next(iter(waits.ends(case.waits).values()), None):
         what = wait.sentence if wait.waiting else f"ranks of {wait.place} do not answer"
-        return _Blame(Cause.UNKNOWN, why_none=f"{what}, and the records do not say which those are")
+        return _Blame(Cause.UNKNOWN, why_none=f"{what}, and the records do not say which ranks those are")
     if entered := next((wait for wait in case.waits if not wait.awaited), None):
         why = f"every rank has entered {entered.place} and it does not end, which points to a link or a GPU"
         return _Blame(Cause.NETWORK, why_none=why)
@@ -144,11 +150,11 @@ def _more_evidence(case: Case, rank: Rank) -> Iterator[str]:
     if process := case.processes.get(rank):
         yield f"its process is in state {process.state}" + (f", in {process.wchan}" if process.wchan else "")
         if process.cpu >= movement.BUSY and not case.spins(rank):
-            yield "it uses the CPU, so it may only be slow, as when it compiles"
+            yield "it uses the CPU, so it may only be slow, for example because it is compiling"
         if process.stack:
             yield "its stack: " + " < ".join(process.stack[:4])
     if (spins := case.spins(rank)) is not None:
-        yield "its GPU spins" if spins else "its GPU is idle"
+        yield "its GPU is busy but moves no data" if spins else "its GPU is idle"
 
 
 def _of_the_nodes(case: Case) -> Iterator[str]:

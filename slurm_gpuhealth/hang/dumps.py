@@ -59,7 +59,7 @@ def _read_one(path: str) -> Dump:
     except OSError as error:
         return Dump(problem=error.strerror or "it cannot be read")
     except (*recorder.MALFORMED, pickle.UnpicklingError, EOFError, MemoryError):
-        return Dump(problem="it is cut short, or is no dump of the flight recorder")
+        return Dump(problem="it is cut short, or is not a flight recorder dump")
     return Dump(positions, "" if positions else "it has no entries")
 
 
@@ -85,7 +85,7 @@ def read(folder: str, paths: Sequence[str], deadline: Deadline) -> list[Dump]:
             try:
                 found.append(wire.checked(Dump, json.loads(line)))
             except ValueError:
-                found.append(Dump(problem="it is no dump of the flight recorder"))
+                found.append(Dump(problem="it is not a flight recorder dump"))
         if len(lines) < len(batch):
             found.append(_TOO_COSTLY)
     return [*found, *[Dump(problem="no time was left to read it")] * len(paths)][: len(paths)]

@@ -1,4 +1,4 @@
-"""Examine a running job: look at it, ask it only if it stands still, and conclude. The caller reaches the nodes."""
+"""Examine a running job: watch it, query its ranks only if it makes no progress, and give a diagnosis."""
 
 from __future__ import annotations
 
@@ -64,11 +64,11 @@ def _culprits(nodes: Nodes, looks: Mapping[str, Look], inquiries: Mapping[str, I
     addresses = {node: look.addresses for node, look in looks.items()}
     communicators = ras_ranks.of_a_job(report or (), list(processes), addresses)
     if communicators is None:
-        notes.append("the RAS report is of other processes than the job's, and was not used")
+        notes.append("NCCL's RAS report describes processes outside this job, so it was not used")
     elif report == ():
-        notes.append("by RAS all ranks have launched the same collectives; test the nodes with gpuhc fabric")
+        notes.append("NCCL RAS shows that all ranks launched the same collectives; test the nodes with gpuhc fabric")
     elif report is None and not any(process.positions for process in processes.values()):
-        notes.append("there was no RAS report and no flight recorder to read; the step timer would serve one")
+        notes.append("no NCCL RAS report or PyTorch flight recorder was found; add gpuhc's StepTimer to the job")
     notes += ras.errors(communicators or ())[:3]
     found += waits.from_ras(communicators or ())
     findings = {node: [f for f in own if _concerns(f, looks.get(node))] for node, own in nodes.findings().items()}
@@ -85,7 +85,7 @@ def examine(nodes: Nodes) -> Diagnosis:
     is_stalled = verdict is Verdict.STALLED
     inquiries = nodes.inquire(dumps=is_stalled, ras_on=_ras_node(looks) if is_stalled else None)
     if any(inquiry.advanced for inquiry in inquiries.values()):
-        return Diagnosis(Verdict.RUNNING, "its collectives go on")
+        return Diagnosis(Verdict.RUNNING, "its collectives are advancing")
     looks = {node: _with_answers(look, inquiries.get(node, Inquiry())) for node, look in looks.items()}
     if not is_stalled:
         verdict, why = movement.judge(looks)  # the stacks may show a wait

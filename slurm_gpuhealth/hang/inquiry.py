@@ -1,4 +1,4 @@
-"""Ask the ranks on this node where they are. This is only for a job that stands still."""
+"""Read the RAS report, flight recorders and stacks of the ranks on this node, once the job shows no progress."""
 
 from __future__ import annotations
 

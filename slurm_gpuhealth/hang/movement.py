@@ -1,4 +1,9 @@
-"""Decide whether a job moves."""
+"""Decide whether a job makes progress, from a few seconds of readings.
+
+A GPU "spins" if it is busy but uses no memory, arithmetic unit or NVLink, as it does while it waits in a collective.
+The verdict can be wrong. A rank that compiles while the others spin looks like a stall, and before Hopper so does a
+kernel that uses no memory. Another job's traffic on a shared node's ports can hide a stall.
+"""
 
 from __future__ import annotations
 
@@ -31,9 +36,9 @@ def computes_alone(looks: Mapping[str, Look]) -> bool:
 
 def _progress(node: str, look: Look) -> str | None:
     if any(process.advanced for process in look.processes):
-        return "its steps or collectives go on"
+        return "its steps or collectives are advancing"
     if any(gpu.works for gpu in look.gpus):
-        return f"its GPUs on {node} work"
+        return f"its GPUs on {node} are working"
     if look.io >= _TRAFFIC:
         return f"it reads or writes data on {node}"
     return f"the network of {node} carries data" if look.network >= _TRAFFIC else None
@@ -45,7 +50,7 @@ def judge(looks: Mapping[str, Look]) -> tuple[Verdict, str]:
         return Verdict.RUNNING, progress
     # A rank that waits for its GPU polls it, so here the use of the CPU says nothing.
     if any(gpu.spins for look in looks.values() for gpu in look.gpus):
-        return Verdict.STALLED, "its GPUs spin and move no data"
+        return Verdict.STALLED, "its GPUs are busy but move no data"
     for node, look in looks.items():
         polling = max((process.cpu for process in look.processes if waits(process)), default=0)
         computes = any(process.cpu >= BUSY and not waits(process) for process in look.processes)
@@ -55,7 +60,7 @@ def judge(looks: Mapping[str, Look]) -> tuple[Verdict, str]:
             return Verdict.RUNNING, f"it computes on the CPU of {node}"
     processes = [process for look in looks.values() for process in look.processes]
     if any(map(waits, processes)):
-        return Verdict.STALLED, "its ranks wait in a collective, and nothing moves"
+        return Verdict.STALLED, "its ranks wait in a collective, and the job makes no progress"
     if any(map(is_stopped, processes)):
-        return Verdict.STALLED, "a rank is stopped, and nothing moves"
-    return Verdict.UNKNOWN, "nothing moves, but no rank is seen to wait for another, so it may be idle"
+        return Verdict.STALLED, "a rank is stopped, and the job makes no progress"
+    return Verdict.UNKNOWN, "it makes no progress, but no rank is seen to wait for another, so it may be idle"

@@ -1,4 +1,8 @@
-"""Parse NCCL's RAS report, as JSON or as text."""
+"""Parse NCCL's RAS report. NCCL has it from 2.24 as text, and from 2.28.7 also as JSON.
+
+The text lists only the minority of each communicator, which may be the ranks that are ahead. `ras_ranks` works out the
+others if the communicator spans the job, so a chain of waits through smaller communicators can be missed.
+"""
 
 from __future__ import annotations
 
@@ -147,7 +151,7 @@ def errors(communicators: Sequence[Communicator]) -> list[str]:
 def parse(text: str) -> tuple[Communicator, ...]:
     """Return the report's communicators. Raises ValueError, whose message repeats nothing of the text."""
     if not is_report(text[:65536]):
-        raise ValueError("it is no RAS report")
+        raise ValueError("it is not a RAS report")
     try:
         found = list(_from_json(text) if 'ccl_version"' in text[:65536] else _from_text(text))
         communicators: tuple[Communicator, ...] = wire.checked(tuple[Communicator, ...], json.loads(json.dumps(found)))

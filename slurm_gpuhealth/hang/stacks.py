@@ -1,4 +1,4 @@
-"""Read a rank's Python stack with py-spy."""
+"""Read a rank's Python stack with py-spy. With kernel.yama.ptrace_scope=1, the job's owner is not allowed to."""
 
 from __future__ import annotations
 

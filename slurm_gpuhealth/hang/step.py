@@ -1,5 +1,7 @@
 """The task that `gpuhc hang` starts on each of a job's nodes, as a step of that job and as its owner.
 
+This way root opens no file, socket or program that a user chose. The step counts against the job's memory.
+
 Usage: step REQUEST..., where the arguments together are JSON.
 """
 

@@ -1,4 +1,8 @@
-"""Work out who waits for whom, from flight recorders and RAS reports."""
+"""Work out who waits for whom, from flight recorders and RAS reports.
+
+RAS does not count sends, receives or collectives in CUDA graphs, and Gloo's recorder has no receives. So a rank that
+waits in one of those can be named in place of the rank that it waits for.
+"""
 
 from __future__ import annotations
 
@@ -72,7 +76,7 @@ def _in_group(name: str, members: Mapping[Rank, Position], silent: Sequence[Rank
     absent = size - len(members)
     if absent <= 0 and len(members) > 1:
         return Wait(list(pending), (), place, odd=odd)
-    # If most ranks have no record, the lack of one says nothing.
+    # If most ranks have no record, a missing record is no evidence against a rank.
     is_telling = absent == len(silent) and 0 < absent <= len(members)
     return Wait(list(pending), silent if is_telling else [Rank()], place, is_silent=True, odd=odd)
 

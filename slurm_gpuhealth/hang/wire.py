@@ -47,7 +47,7 @@ def checked(kind: Any, value: Any) -> Any:
 
 
 def read(output: str, senders: Iterable[str], kind: type[T], limit: int) -> dict[str, T]:
-    """Return the sound answers in the output, by sender. Together they may unpack to `limit` bytes."""
+    """Return the valid answers in the output, by sender. Together they may unpack to `limit` bytes."""
     pieces: dict[str, list[str]] = {sender: [] for sender in senders}
     for line in output.splitlines():
         if line.startswith(_MARK) and len(words := line.split(" ", 2)) == 3 and words[1] in pieces:

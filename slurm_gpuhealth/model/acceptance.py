@@ -59,7 +59,7 @@ class Entry(NamedTuple):
 
 
 class Compared(NamedTuple):
-    """One speed beside that of like nodes."""
+    """One speed, with that of the nodes that have the same hardware."""
 
     metric: str
     label: str
@@ -92,7 +92,7 @@ class Sheet(NamedTuple):
 
     @property
     def why(self) -> str:
-        """The first of the gravest tests and what it found, or nothing for a node that passed."""
+        """The test with the worst result and what it found, or nothing for a node that passed."""
         gravest = max(self.tests, key=lambda test: test.result.rank, default=None)
         if not gravest or gravest.result.status is Status.OK:
             return ""

@@ -38,7 +38,7 @@ class Remedy(RankedEnum):
     RETEST = "retest"
     RESET = "reset"
     REBOOT = "reboot"
-    SITE = "site-repair"  # recovery.repair_command: a rung of the ladder that no check asks for
+    SITE = "site-repair"  # recovery.repair_command; no check asks for it, but recovery can escalate to it
     REPLACE = "replace"
 
 

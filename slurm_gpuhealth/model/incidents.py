@@ -72,7 +72,7 @@ class Incident(NamedTuple):
     hand_back: bool = False  # the drain was only for a precautionary test, which has been stopped
     pair_passed: bool = False  # a pair test has passed since the last one that failed
     may_resume: bool = True  # False after --no-resume
-    retries: int = 0  # attempts that brought the end of the ladder no nearer
+    retries: int = 0  # recovery attempts that did not advance to another repair
     retry_at: float = 0
     alerted: str = ""  # why a person was last called
     under_test: UnderTest = UnderTest()  # the store keeps this beside the JSON

@@ -28,7 +28,7 @@ class Request(NamedTuple):
     unattended: bool = False  # then `repair` is all that is done, and others' nodes are left alone
     sweep: bool = False
     insist: bool = False  # a precaution that waits for jobs instead of giving way to them
-    precaution: bool = False  # nothing is known against the node, so only a failure keeps it out
+    precaution: bool = False  # the node has no known fault, so only a failure keeps it out
     errands: bool = False  # gpuhc bench or fabric: the head node says what to run
 
     @property

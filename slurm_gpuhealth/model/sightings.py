@@ -1,4 +1,4 @@
-"""A node's fault, as the other nodes get to see it."""
+"""A node's fault, as it is published to the other nodes so that they can find a common cause."""
 
 from __future__ import annotations
 

@@ -46,9 +46,11 @@ def own_gpus(readings: Sequence[GpuReading], env: Mapping[str, str]) -> list[Gpu
 
 
 def _judged(rule: Callable[[Expect], Iterator[Finding]], expect: Expect) -> list[Finding]:
-    """A failure that only a setting causes is a warning here. A wrong setting would have users exclude every node."""
+    """Make a warning of a failure that only a setting causes. Else a wrong setting has users exclude every node."""
     return [
-        confirmation.downgrade(f, f"by the site's {f.setting}") if f.setting and f.status is Status.FAILURE else f
+        confirmation.downgrade(f, f"according to the site's setting {f.setting}")
+        if f.setting and f.status is Status.FAILURE
+        else f
         for f in by_setting.judged(rule, expect)
     ]
 
@@ -63,7 +65,7 @@ def _read(config: Config, env: Mapping[str, str]) -> Seen:
     reading = probe.result()
     own = own_gpus(reading.gpus, env) if reading.probe is Probe.DONE and reading.gpus else []
     if own is None:
-        return Seen([*found, unknown("gpus", "the job's GPUs cannot be told from the node's other GPUs")])
+        return Seen([*found, unknown("gpus", "cannot tell which of the node's GPUs belong to the job")])
     # Several MIG instances can be of one GPU.
     count = len(own) if any(gpu.mig_enabled for gpu in own) else len(names)
     of_the_job = reading._replace(gpus=tuple(own))

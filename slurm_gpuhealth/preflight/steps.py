@@ -95,4 +95,6 @@ def _end(srun: process.Child) -> process.Finished:
 def _cause(errors: str) -> str:
     """Return the first line that names an error. The later ones mostly say that a task has exited."""
     lines = errors.strip().splitlines()
-    return one_line(next((line for line in lines if "error" in line.lower()), lines[-1] if lines else "it was silent"))
+    return one_line(
+        next((line for line in lines if "error" in line.lower()), lines[-1] if lines else "srun printed no error")
+    )

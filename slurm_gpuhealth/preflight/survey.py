@@ -1,4 +1,4 @@
-"""Test all nodes alone, then in pairs, and judge each beside the others of its hardware."""
+"""Test all nodes alone, then in pairs, and compare each with the other nodes of the same hardware."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Tested:
     runs: list[Speeds] = field(default_factory=list)
     can_run: bool = False  # whether the probe's last run on it gave speeds
     pair_speed: float | None = None
-    reported: bool = False  # whether the node has taken note that it was named
+    reported: bool = False  # whether the node was told that it is bad, so that it can be tested later
 
     @property
     def status(self) -> Status:

@@ -1,7 +1,8 @@
 """The format of a step timer's files. Users can write them, so a reader must expect any bytes.
 
 A job's folder has `rankN.json` for each rank. A new run takes over the files of the one before, so they do not pile
-up. `NODE/LOCAL_RANK` holds a rank's number, by which a node finds its own files among thousands.
+up. `NODE/LOCAL_RANK` holds a rank's number, by which a node finds its own files among thousands. gpuhc never removes
+the folders of old jobs.
 """
 
 from __future__ import annotations
@@ -100,7 +101,7 @@ def read(folder: str, rank: int) -> Record:
     """Return one rank's record. Raises OSError if the file is unreadable or damaged."""
     record = _decode(_read(os.path.join(folder, file_name(rank))))
     if record.rank.number != rank:
-        raise OSError(0, "it is another rank's")
+        raise OSError(0, "it belongs to another rank")
     return record
 
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from slurm_gpuhealth.training.records import MICROSECONDS, Rank, Record
 
 MIN_STEPS = 20
-# A straggler is behind, by half the margin or more, in this share of the steps,
+# A straggler must be behind by at least half the margin in this share of the steps, so one slow step names nobody.
 _PERSISTENT = 0.75
-# and by this share of a step: where the network takes nearly all the time, a rank's work is of no account.
+# Its delay must also be this share of a step. If the network takes nearly all the time, a slow rank costs nothing.
 _WORTH_NAMING = 0.01
 
 

@@ -2,6 +2,8 @@
 
 In synchronous training a step takes every rank equally long, since the fast ones wait in the collective. So the timer
 also measures that wait. The rest is the rank's work: the time from leaving one collective to reaching the next.
+
+Waits that are spread through a step, as with FSDP or tensor parallelism, count as work and can hide a straggler.
 """
 
 from __future__ import annotations
@@ -30,7 +32,7 @@ class StepTimer:
     """Times training steps. Make one on every rank, once the model is on its device, and call `step()` once a step.
 
     With a PyTorch `model`, it finds the wait for DDP's all-reduce by itself. Put any other collective inside
-    `waiting()`. `folder` is instead of the job's own folder in `jobs.steps_dir`. Nothing here raises.
+    `waiting()`. `folder` replaces the job's own folder in `jobs.steps_dir`. No method raises an error.
     """
 
     def __init__(self, model: Any = None, *, folder: str | os.PathLike[str] | None = None) -> None:

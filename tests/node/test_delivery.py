@@ -135,7 +135,9 @@ def batches(server):
 def test_a_webhook_that_refuses_everything_stays_failing_and_loses_nothing(site, serve):
     server = serve(400)
     site.configure("notify", webhook=server.url)
-    assert [site.export("a"), site.export("b"), site.export()] == [{"notify.webhook": "it answered 400"}] * 3
+    assert [site.export("a"), site.export("b"), site.export()] == [
+        {"notify.webhook": "the receiver answered HTTP 400"}
+    ] * 3
     assert "works again" not in site.log
     server.answers, server.requests = [200], []
     assert site.export() == {} and summaries(server) == ["a", "b"] and "works again" in site.log
@@ -151,7 +153,11 @@ def test_one_refused_message_is_dropped_once_a_later_one_is_taken(site, serve):
 def test_a_refused_digest_leaves_the_receiver_failing_while_there_is_nothing_to_send(site, serve):
     server = serve(400)
     site.configure("notify", webhook=server.url, digest_every="0s")
-    assert site.export(events=[Event("warning", "hot")]) == site.export() == {"notify.webhook": "it answered 400"}
+    assert (
+        site.export(events=[Event("warning", "hot")])
+        == site.export()
+        == {"notify.webhook": "the receiver answered HTTP 400"}
+    )
     assert len(server.requests) == 1
 
 
@@ -182,7 +188,7 @@ def test_a_long_retry_after_holds_for_later_exports_and_at_most_an_hour(site, se
     wait = {"seconds": 600, "too many seconds": 10**9, "date": formatdate(now + 600, usegmt=True)}[form]
     server = serve((429, {"Retry-After": wait}, b""), 200)
     site.configure("notify", webhook=server.url)
-    assert site.export("a") == site.export("b") == {"notify.webhook": "it answered 429"}
+    assert site.export("a") == site.export("b") == {"notify.webhook": "the receiver answered HTTP 429"}
     monkeypatch.setattr(time, "time", lambda: now + 3900)
     assert site.export() == {} and summaries(server) == ["a", "a", "b"]
 
@@ -191,7 +197,7 @@ def test_a_long_retry_after_holds_for_later_exports_and_at_most_an_hour(site, se
 def test_a_refused_otlp_batch_is_not_sent_again_and_blocks_nothing(site, serve, status):
     server = serve(status, 200)
     site.use_otel(server.url)
-    assert site.export("a") == site.export() == {"otel": f"it answered {status}"}
+    assert site.export("a") == site.export() == {"otel": f"the receiver answered HTTP {status}"}
     assert site.export("b") == {} and batches(server) == [["a"], ["b"]] and "is dropped" in site.log
 
 
@@ -224,7 +230,7 @@ def test_a_partial_success_is_reported_and_not_sent_again(site, serve):
 def test_a_certificate_that_is_not_trusted_is_named_until_it_is_trusted(site, serve, certificate):
     server = serve(200, tls=certificate)
     site.use_otel(server.url)
-    assert "its certificate is not trusted" in site.export("a")["otel"]
+    assert "the receiver's certificate is not trusted" in site.export("a")["otel"]
     site.use_otel(server.url, CERTIFICATE=certificate[0])
     assert site.export() == {} and batches(server) == [["a"]]
 
@@ -291,7 +297,7 @@ def test_grpc_codes_decide_whether_events_are_kept(site, code, is_kept):
 def test_a_grpc_collector_that_asks_for_a_wait_gets_it(site):
     with grpc_collector("RESOURCE_EXHAUSTED", delay=600) as (url, received):
         site.use_otel(url, PROTOCOL="grpc")
-        assert site.export("a") == site.export("b") == {"otel": "it answered RESOURCE_EXHAUSTED"}
+        assert site.export("a") == site.export("b") == {"otel": "the receiver answered RESOURCE_EXHAUSTED"}
     assert received == [["a"]] and "dropped" not in site.log
 
 
@@ -299,6 +305,6 @@ def test_a_certificate_that_is_not_trusted_is_named_over_grpc(site, certificate)
     chain, key = (Path(file).read_bytes() for file in certificate)
     with grpc_collector(credentials=grpc.ssl_server_credentials([(key, chain)])) as (url, received):
         site.use_otel(url, PROTOCOL="grpc")
-        assert site.export("a") == {"otel": "its certificate is not trusted"}
+        assert site.export("a") == {"otel": "the receiver's certificate is not trusted"}
         site.use_otel(url, PROTOCOL="grpc", CERTIFICATE=certificate[0])
         assert site.export() == {} and received == [["a"]]

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from benchmarks.report import fill
+from benchmarks.report import fill, fill_jobs
 from slurm_gpuhealth.export.report import page
 from slurm_gpuhealth.export.report.gather import Present, gather
 from slurm_gpuhealth.export.report.period import DAY, Period
@@ -22,6 +22,7 @@ HOSTILE = "<!--<script></script><img src=x onerror=window.hit=1>\"'&amp;$data"
 def hostile_node(archive, now):
     gpu = Gpu(0, "GPU-x", serial=f"serial {HOSTILE}")
     fault = Finding("xid", Status.FAILURE, HOSTILE, gpu, code=HOSTILE, evidence=f"name={HOSTILE}")
+    fault = fault._replace(cause=f"block rack7@{now:.0f}", culprit=True)
     event = Event("fault", f"summary {HOSTILE}", fault, now - 60, (Job(7, HOSTILE, ()),))
     tables = {
         "incidents": [("i", None, json.dumps(Incident("i", now - 60, "", faults=(fault,)).to_json()))],
@@ -67,7 +68,7 @@ def rows_of(browser, title, within="#sections"):
 
 
 def the_figures_and_charts_are_drawn(browser, report):
-    assert len(browser.texts("#map a")) == 72
+    assert len(browser.texts("#map a")) == 82
     assert browser.texts("#headline b")[2] == str(report.figures.failures) != "0"
     assert browser.evaluate("[...document.querySelectorAll('.plot')].map(e => !!e.querySelector('svg'))") == [True] * 5
     browser.click("#modes button:nth-child(2)")
@@ -108,7 +109,8 @@ def a_serial_leads_to_that_gpus_failures(browser, report):
     assert "now in node05" in match and failures[-1] == ["node04", "xid79 fell off the bus"]
     match, failures = look_up(report.archive.gpus("node02")[3]["serial"])
     assert "now in node02" in match and failures == []
-    assert {"node02", "node04"} <= set(search(browser, "XID79"))
+    assert {"node02", "node04"} <= set(search(browser, "XID79")) == set(search(browser, "Xid 79"))
+    assert search(browser, rows_of(browser, "Common causes")[0][0]) == ["odd"]
 
     browser.click("#map a[href='#node=node02']")
     panel_of(browser, "node02")
@@ -122,8 +124,7 @@ def a_serial_leads_to_that_gpus_failures(browser, report):
 
 def every_node_that_is_out_is_listed(browser, report):
     out = {node.present.name for node in report.nodes if node.present.is_out}
-    browser.evaluate(f"{card('Out now')}.querySelector('button')?.click()")
-    assert {"node08", "node12", "odd"} <= out and len(rows_of(browser, "Out now")) == len(out)
+    assert {"node08", "node12", "odd"} <= out and len(rows_of(browser, "Out now")) == len(out) > 10
     listed = {row[0]: row[1:3] for row in rows_of(browser, "Out now")}
     assert listed["node08"] == ["held", "gpuhc: held: replacing a fan"]
     assert listed["node12"] == ["down", "Not responding"]
@@ -174,7 +175,9 @@ def nothing_runs_off_a_phone(browser):
     browser.resize(360)
     assert browser.evaluate(too_wide) == 0
     close_panel(browser)
-    assert browser.evaluate(too_wide) == 0
+    for width in (320, 610, 850):
+        browser.resize(width)
+        assert browser.evaluate(too_wide) == 0, width
 
 
 def hostile_text_stays_text(browser):
@@ -191,7 +194,9 @@ def test_the_report_works_in_a_browser_and_asks_for_nothing(sandbox, tmp_path):
     full, empty = tmp_path / "full.html", tmp_path / "empty.html"
     with open_archive(str(tmp_path), pytest.fail) as archive:
         fleet = fill(archive, 70, 30, now)
+        fill_jobs(archive, [node.name for node in fleet.present], 500, 30, now)
         present = [*fleet.present, hostile_node(archive, now), Present("new", "ok", "idle")]
+        present += [Present(f"down{n}", "other", "down") for n in range(10)]
         report = gather(archive, present, Period.last(106 * DAY, now), HOSTILE, accounting=fleet.accounting)
         full.write_text(page.render(report))
         empty.write_text(page.render(gather(archive, [], report.period, "")))

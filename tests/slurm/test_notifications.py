@@ -55,7 +55,7 @@ def test_notices_outlast_an_outage_in_order_and_no_secret_is_logged(cluster):
     received = receiver.start(cluster)
     with receiver.answering(cluster, 503):
         cluster.gpuhc("resume", "node01")
-        cluster.wait(lambda: "it answered 503" in log_of(cluster), "a refusal")
+        cluster.wait(lambda: "the receiver answered HTTP 503" in log_of(cluster), "a refusal")
     settle(cluster)
     settle(cluster)
     assert [request["body"]["type"] for request in received("/")][:2] == ["drain", "resume"]

@@ -90,7 +90,7 @@ def test_only_a_sampled_job_that_was_long_enough_and_idle_as_a_whole_is_idle(arc
 
 def test_the_page_does_not_call_an_unsampled_fleet_busy(archive):
     ran(archive, 1, seconds=3600, account=None)
-    assert "No job's usage was sampled" in chargeback_sections.idle_gpus(report(archive)).blocks[0]["empty"]
+    assert "No job's GPU utilisation was sampled" in chargeback_sections.idle_gpus(report(archive)).blocks[0]["empty"]
     assert chargeback_sections.gpu_use(report(archive)).blocks[1]["rows"] == [("(not recorded)", 1, 1, None)]
 
 

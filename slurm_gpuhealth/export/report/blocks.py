@@ -1,4 +1,4 @@
-"""The blocks that a report section is made of. page.js draws each kind, and never treats text as HTML."""
+"""The blocks that a report section is made of. draw.js draws each kind, and never treats text as HTML."""
 
 from __future__ import annotations
 
@@ -33,15 +33,16 @@ def table(
     empty: str,
     note: str = "",
     wide: bool = False,
+    shown: int = 10,
     limit: int | None = None,
 ) -> Block:
-    """Return a table block. A long table shows its first rows, and a button for the rest.
+    """Return a table block. A long table shows its first `shown` rows, and a button for the rest.
 
     Rows beyond `limit` are left out of the file, and the note says so.
     """
     if limit is not None and len(rows) > limit:
         note = f"{note} These are the first {limit:,} of {len(rows):,}."
-    shape = {"columns": list(columns.items()), "rows": rows[:limit]}
+    shape = {"columns": list(columns.items()), "rows": rows[:limit], "shown": shown}
     return {"kind": "table", "title": title, "note": note, "empty": empty, "wide": wide, **shape}
 
 

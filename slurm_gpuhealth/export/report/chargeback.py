@@ -1,4 +1,8 @@
-"""Add up GPU use from job records, as docs/report.md defines it. Jobs are read one at a time, to save memory."""
+"""Add up GPU use from job records. Jobs are read one at a time, to save memory.
+
+A job's GPU-seconds are the physical GPUs that it held, times the time from its Prolog to its Epilog. A GPU that jobs
+share, as with MIG, counts in full for each. A run counts whole in the period in which it ended.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +38,7 @@ class _Part(NamedTuple):
 
 
 class Job(NamedTuple):
-    """A job, summed over all its nodes and runs."""
+    """One job id of one user, summed over all its nodes and runs. Each task of an array is a job."""
 
     id: int
     user: str | None
@@ -44,7 +48,7 @@ class Job(NamedTuple):
     ended: float
     seconds: float
     gpu_seconds: float
-    utilisation: float | None  # None unless it was sampled
+    utilisation: float | None  # the mean over its GPU-seconds; None unless the watcher sampled it
     by_account: dict[str | None, float]  # a job that waits to run again can be moved to another
     unmeasured: int  # how many of its records have no GPU-seconds
 

@@ -32,7 +32,7 @@ def _totals(key: str, rows: list[Row], note: str) -> Block:
     ]
     return table(
         f"By {key}",
-        {key.title(): "text", "Jobs": "number", "GPU-hours": "bar", "Of those idle": "number"},
+        {key.title(): "text", "Jobs": "number", "GPU-hours": "bar", "Idle GPU-hours": "number"},
         cells,
         note=note + _cut(len(cells), len(rows), f"{key}s"),
         empty=_NO_JOB,
@@ -44,7 +44,7 @@ def _gaps(report: Report) -> Block:
         "Missing records",
         {"Node": "node", "Its job records were": "text", "UTC": "time"},
         report.gaps,
-        note="The totals lack these jobs. A fetch brings those that a node still has.",
+        note="The totals lack jobs of these nodes. Run gpuhc report without --offline when the nodes answer.",
         empty="",
         wide=True,
     )
@@ -53,8 +53,8 @@ def _gaps(report: Report) -> Block:
 def gpu_use(report: Report) -> Section:
     used = report.chargeback
     total = f"{used.total['gpu_seconds'] / HOUR:,.1f} GPU-hours in the jobs that ended in this period."
-    unmeasured = f" Records that tell no GPU time: {used.unmeasured_records:,}." if used.unmeasured_records else ""
-    limits = "Jobs that still run are not here, nor those of a node that lost its store before a fetch."
+    unmeasured = f" Job records without GPU time: {used.unmeasured_records:,}." if used.unmeasured_records else ""
+    limits = "Running jobs are left out. So are jobs whose node lost its records before they were fetched."
     blocks = [_totals("user", used.users, total + unmeasured), _totals("account", used.accounts, limits)]
     return Section("GPU use", [*blocks, _gaps(report)] if report.gaps else blocks)
 
@@ -71,7 +71,7 @@ def idle_gpus(report: Report) -> Section:
         empty = f"No job was nearly idle. {note}"
     else:
         note = ""
-        empty = "No job's usage was sampled, so none can be called idle. gpuhc watch samples it."
+        empty = "No job's GPU utilisation was sampled. To find idle jobs, run gpuhc watch on the nodes."
     rows = [
         (
             *(str(job["id"]), _name(job["user"]), _name(job["account"]), job["ended"], job["nodes"]),

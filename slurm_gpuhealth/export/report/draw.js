@@ -40,9 +40,8 @@ const note = (text) => text && html("p", { class: "note" }, text);
 const figure = (label, value, detail) =>
   html("div", { class: "figure" }, html("span", {}, label), html("b", {}, value), note(detail));
 
-function drawTable({ columns, rows }) {
+function drawTable({ columns, rows, shown = 10 }) {
   if (!rows.length) return null;
-  const SHORT = 10;
   const most = columns.map((_, n) => rows.reduce((high, row) => Math.max(high, row[n]), 0) || 1);
   const bar = (value, n) =>
     html("div", {}, value > 0 && html("i", { style: { width: `${(75 * value) / most[n]}%` } }), number(value));
@@ -52,13 +51,13 @@ function drawTable({ columns, rows }) {
     return html("td", { class: kind, "data-title": title }, value == null ? "–" : (forms[kind] ?? String)(value, n));
   };
   const line = (row) => html("tr", {}, row.map(cell));
-  const body = html("tbody", {}, rows.slice(0, SHORT).map(line));
+  const body = html("tbody", {}, rows.slice(0, shown).map(line));
   const head = html("thead", {}, html("tr", {}, columns.map(([title, kind]) => html("th", { class: kind }, title))));
   const onclick = (event) => {
-    for (const row of rows.slice(SHORT)) body.append(line(row));
+    for (const row of rows.slice(shown)) body.append(line(row));
     event.target.remove();
   };
-  const more = rows.length > SHORT && html("button", { class: "more", onclick }, `${SHORT} of ${number(rows.length)} shown. Show all`);
+  const more = rows.length > shown && html("button", { class: "more", onclick }, `${shown} of ${number(rows.length)} shown. Show all`);
   return html("div", { class: "scroll" }, html("table", { class: columns.length > 2 && !columns.some(([, kind]) => kind === "value") ? "stacks" : "" }, head, body), more);
 }
 

@@ -1,4 +1,9 @@
-"""The report's numbers, as docs/report.md defines them. Nothing here reads or draws anything."""
+"""The report's numbers. Nothing here reads or draws anything.
+
+A failure is an incident with a fault. It counts once, however many faults follow. Sweeps, benchmarks and holds are not
+failures until a fault is found in them. A node-day is a UTC day on which a node's health check read its GPUs. The
+GPU-hours of an outage are those of all the node's GPUs, including the time in which its last jobs finish.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +18,7 @@ from slurm_gpuhealth.export.report.period import DAY, HOUR, Period
 from slurm_gpuhealth.policy.causes import scope_of
 from slurm_gpuhealth.store.ledger import WithheldGpu
 
-_NOISE = 3  # percent below the median
+_NOISE = 3  # a node is listed as slow from this many percent below the median
 # Hours. A time to recover counts under the first of these that it is below.
 RECOVERY_BOUNDS = (0.25, 1, 4, 24, 168, math.inf)
 
@@ -143,6 +148,7 @@ def of_node(history: History, period: Period) -> NodeFigures:
 
 
 def _recovery(failures: Iterable[Outage]) -> Row:
+    """Return the times from the fault to the close of its incident. The 90th percentile is by nearest rank."""
     hours = sorted((failure.end - failure.start) / HOUR for failure in failures if failure.ending == CLOSED)
     classes = Counter(next(bound for bound in RECOVERY_BOUNDS if one < bound) for one in hours)
     return {

@@ -1,4 +1,7 @@
-"""Find nodes whose job records are incomplete, so that a partial total is not mistaken for the full one."""
+"""Find nodes whose job records are incomplete, so that a partial total is not mistaken for the full one.
+
+Some gaps cannot be seen: jobs whose Prolog or Epilog did not run, and records that a node dropped before a fetch.
+"""
 
 from __future__ import annotations
 

@@ -37,7 +37,10 @@ def _replace(folder: int, name: str, data: bytes) -> None:
 
 
 def write(path: str, text: str) -> None:
-    """Replace the file atomically, following no symbolic link. `path` must be absolute."""
+    """Replace the file atomically, following no symbolic link. `path` must be absolute.
+
+    A new file has mode 0600, because a report names users, jobs and processes.
+    """
     *parents, name = path.split("/")
     try:
         with ExitStack() as opened:

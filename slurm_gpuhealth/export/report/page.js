@@ -16,7 +16,7 @@ function showHeadline() {
     figure("Nodes in service", known ? number(serving) : "–", known ? `of ${number(known)}; ${number(among("warning"))} with a warning${among("unprotected") ? `, ${number(among("unprotected"))} not protected` : ""}` : "none known to Slurm"),
     figure("Availability", availability == null ? "–" : `${availability.toFixed(2)}%`, "of the GPU-hours"),
     figure("Failures", number(failures), `${number(open)} still open`),
-    figure("Per 1,000 node-days", number(data.headline.failures_per_1000_node_days), `${count(days, "node-day")} observed`),
+    figure("Failure rate", number(data.headline.failures_per_1000_node_days), `per 1,000 node-days; ${number(days)} observed`),
     figure("Median time to recover", duration(recovery.median_hours), recovery.recovered ? `90% within ${duration(recovery.p90_hours)}` : "no recovery yet"),
     figure("GPU-hours lost", number(hours.failure), `and ${number(hours.hold + hours.test)} in holds and tests`),
   );
@@ -25,10 +25,10 @@ function showHeadline() {
   notice.hidden = !silent.length && !data.offline;
   if (data.offline) {
     const newest = data.nodes.reduce((time, node) => Math.max(time, node.fetched), 0);
-    notice.append(`No node was asked. ${newest ? `The archive was last brought up to date on ${clock(newest)} UTC.` : "The archive has nothing of these nodes."}`);
+    notice.append(`No node was asked. ${newest ? `The archive was last brought up to date on ${clock(newest)} UTC.` : "The archive has no records of these nodes."}`);
   } else if (silent.length) {
     const links = silent.slice(0, 8).flatMap((node, n) => [n ? ", " : "", nodeLink(node.name)]);
-    notice.append(`${count(silent.length, "node")} did not answer, so the history of each is from the archive: `, ...links, silent.length > 8 ? ` and ${number(silent.length - 8)} more.` : ".");
+    notice.append(`${count(silent.length, "node")} did not answer, so the latest events may be missing for: `, ...links, silent.length > 8 ? ` and ${number(silent.length - 8)} more.` : ".");
   }
   byId("footer").append(`Written by gpuhc ${data.version} on ${clock(data.now)}. All times are UTC.`);
 }
@@ -89,7 +89,8 @@ function showMap() {
 function search() {
   const SHOWN = 24;
   const wanted = byId("search").value.trim().toLowerCase();
-  const has = (text) => text?.toLowerCase().includes(wanted);
+  const code = wanted.replace(/xid +(?=\d)/, "xid"); // NVIDIA writes "Xid 79", and our code for it is "xid79"
+  const has = (text) => text?.toLowerCase().includes(wanted) || text?.includes(code);
   const inText = data.texts.map(has);
   // A few digits are in thousands of serials, and are more likely to be a part of a node's name.
   const cards = wanted.length < 4 ? [] : [...gpus.values()].filter((gpu) => has(gpu.name));

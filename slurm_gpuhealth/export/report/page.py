@@ -1,4 +1,7 @@
-"""The report as one HTML file: its data as JSON, and the script that draws it."""
+"""The report as one HTML file: its data as JSON, and the script that draws it.
+
+The file opens offline, and its content security policy forbids every request.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +20,7 @@ from slurm_gpuhealth.export.report.sections import SECTIONS
 from slurm_gpuhealth.model.downtime import Downtime
 from slurm_gpuhealth.model.load import metric_of
 from slurm_gpuhealth.model.text import one_line
+from slurm_gpuhealth.policy.causes import scope_of
 
 # The timelines share this many events, so that a large fleet still gives a file that opens at once.
 _EVENTS = 100_000
@@ -33,6 +37,8 @@ class _Numbered(dict[Any, int]):
 
 def _outage(outage: Outage, texts: _Numbered) -> list[object]:
     what = f"{outage.fault['code']} {outage.fault['summary']}" if outage.fault else outage.hold or ""
+    if outage.cause:
+        what += f" (common cause: {scope_of(outage.cause)})"
     return [outage.kind, int(outage.start), int(outage.end), outage.ending, texts[one_line(what)]]
 
 

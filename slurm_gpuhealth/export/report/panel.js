@@ -46,7 +46,7 @@ function timeline(node) {
     html("div", { class: "ends" }, html("h3", {}, "Timeline"), html("label", {}, html("input", { id: "faults-only", type: "checkbox", onchange }), " Faults only")),
     strip(node),
     list,
-    node.omitted > 0 && note(`${count(node.omitted, "more event")}: gpuhc history ${node.name} --limit 10000`));
+    node.omitted > 0 && note(`This timeline leaves out ${count(node.omitted, "event")}. To see all, run: gpuhc history ${node.name} --limit 10000`));
 }
 
 function nodeBlocks(node) {
@@ -69,7 +69,7 @@ function nodeBlocks(node) {
       rows: earlier.map((gpu) => [[gpu.name], whereabouts(gpu), gpu.failures.length]),
     },
     others.length > 0 && {
-      kind: "table", title: "Outages not by gpuhc", columns: [["Began", "time"], ["Out for", "hours"], ["First reason", "text"]],
+      kind: "table", title: "Outages not caused by gpuhc", columns: [["Began", "time"], ["Out for", "hours"], ["First reason", "text"]],
       rows: others.map(([, start, end, , what]) => [start, (end - start) / 3600, data.texts[what]]),
     },
   ].filter(Boolean).map(drawBlock);
@@ -79,7 +79,7 @@ const heading = (name, ...about) =>
   html("header", {}, html("h2", { id: "node-name" }, name), about, html("button", { onclick: () => byId("node").close() }, "Close"));
 
 function nodePanel(node) {
-  const age = node.fetched ? `This is from the archive, as of ${clock(node.fetched)} UTC.` : "The archive has nothing of this node.";
+  const age = node.fetched ? `This is from the archive, as of ${clock(node.fetched)} UTC.` : "The archive has no records of this node.";
   return html("div", {},
     heading(node.name, html("span", { class: `cell ${node.group}` }), html("p", {}, node.label)),
     (node.reason || node.checker || node.next || node.note) && html("div", { class: "card" },
@@ -90,7 +90,7 @@ function nodePanel(node) {
       figure("Failures", number(node.failures), `${count(node.days, "day")} observed`),
       figure("GPU-hours lost", number(node.lost)),
       figure("Hottest", node.peak == null ? "–" : `${node.peak} °C`, node.hottest != null && `gpu${node.hottest}`),
-      figure("Correctable", number(node.errors))),
+      figure("Correctable errors", number(node.errors))),
     timeline(node),
     nodeBlocks(node));
 }
@@ -100,11 +100,11 @@ function gpuPanel(gpu) {
   return html("div", {},
     heading(gpu.name, html("p", {}, `GPU, ${whereabouts(gpu)}`)),
     drawBlock({
-      kind: "table", title: "Failures", note: "All that the archive has of this GPU, also from before this period.", empty: "No failure is on record for this GPU.",
+      kind: "table", title: "Failures", note: "Every failure of this GPU that is on record, including those before this period.", empty: "No failure is on record for this GPU.",
       columns: [["Began", "time"], ["Node", "node"], ["Fault", "text"]], rows: gpu.failures.map(([time, node, what]) => [time, node, data.texts[what]]),
     }),
     drawBlock({ kind: "table", title: "Nodes that it has been in", columns: [["Node", "node"], ["The GPU", "text"]], rows: gpu.nodes.map(place) }),
-    note(`Every event: gpuhc history --serial ${gpu.name}`));
+    note(`To see every event, run: gpuhc history --serial ${gpu.name}`));
 }
 
 function panelOf(fragment) {

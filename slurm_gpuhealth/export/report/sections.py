@@ -41,17 +41,17 @@ def _withheld(rows: Sequence[Row]) -> list[Block]:
     return [
         table(
             "Withheld GPUs",
-            {"Node": "node", "For": "hours", "State": "text", "GPU-hours saved": "number"},
+            {"Node": "node", "Withheld for": "hours", "State": "text", "GPU-hours saved": "number"},
             [
                 (
                     row["node"],
                     row["hours"],
-                    "lasts" if row["gpu_hours_saved"] is None else "ended",
-                    row["gpu_hours_saved"] or 0,
+                    "still withheld" if row["gpu_hours_saved"] is None else "ended",
+                    row["gpu_hours_saved"],
                 )
                 for row in rows
             ],
-            note=f"Nodes that kept working without one GPU. Those that have ended saved {saved:,.0f} GPU-hours.",
+            note=f"Nodes that kept running jobs without a bad GPU. The ended cases saved {saved:,.0f} GPU-hours.",
             empty="",
         )
     ]
@@ -70,19 +70,19 @@ def incidents(report: Report) -> Section:
                 "Over time",
                 "bars",
                 begun,
-                note=f"Begun {report.period.each_step}.{not_shown}",
+                note=f"Failures and holds that began {report.period.each_step}.{not_shown}",
                 empty="No failure or hold is on record for this period.",
             ),
             table(
                 "By cause",
-                {"Cause": "code", "For example": "text", "Failures": "bar", "GPU-hours": "number"},
+                {"Cause": "code", "For example": "text", "Failures": "bar", "GPU-hours lost": "number"},
                 [(row["code"], row["example"], row["failures"], row["gpu_hours"]) for row in figures.causes],
-                note="The first fault of each failure.",
+                note="Each failure counts under its first fault.",
                 empty=_NO_FAILURE,
             ),
             table(
                 "Common causes",
-                {"Cause": "text", "Faults": "code", "Culprit": "text", "Nodes": "bar", "GPU-hours": "number"},
+                {"Cause": "text", "Faults": "code", "Culprit": "text", "Nodes": "bar", "GPU-hours lost": "number"},
                 [
                     (
                         row["cause"],
@@ -101,7 +101,7 @@ def incidents(report: Report) -> Section:
                 "Time to recover",
                 {"Took": "code", "Failures": "bar"},
                 recovered if figures.recovery["recovered"] else [],
-                note="From the fault to the return to service. Open failures are not among these.",
+                note="From the fault to the return to service. Failures that are still open are left out.",
                 empty="No node has come back from a failure in this period.",
             ),
         ],
@@ -115,9 +115,9 @@ def worst(report: Report) -> Section:
         [
             table(
                 "Nodes that fail most",
-                {"Node": "node", "Causes": "text", "Failures": "bar", "GPU-hours": "number"},
+                {"Node": "node", "Causes": "text", "Failures": "bar", "GPU-hours lost": "number"},
                 [(row["node"], ", ".join(row["causes"]), row["failures"], row["gpu_hours"]) for row in nodes],
-                note="By failures, then by GPU-hours lost.",
+                note="Sorted by failures, then by GPU-hours lost.",
                 limit=_MAX_ROWS,
                 empty=_NO_FAILURE,
             ),
@@ -125,7 +125,7 @@ def worst(report: Report) -> Section:
                 "GPUs that fail most",
                 {"GPU": "gpu", "Now in": "node", "Failures": "bar", "Correctable": "number"},
                 [(_named(report, r), _now_in(report, r), r["failures"], r["corrected"]) for r in gpus],
-                note="By failures, then by correctable errors. A GPU that is in no node has been taken out.",
+                note="Sorted by failures, then by correctable memory errors. A GPU without a node has been removed.",
                 limit=_MAX_ROWS,
                 empty="No GPU was blamed for a failure, or had correctable errors.",
             ),
@@ -133,7 +133,7 @@ def worst(report: Report) -> Section:
                 "Slowest nodes",
                 {"Node": "node", "Result": "text", "% behind": "bar"},
                 [(row["node"], _result(row), round(row["percent_behind"], 1)) for row in report.figures.slowest_nodes],
-                note="The latest benchmark result, against the median of like nodes.",
+                note="Each node's latest benchmark result, compared with the median of nodes with the same hardware.",
                 limit=_MAX_ROWS,
                 empty="No benchmark shows a node behind its peers.",
             ),
@@ -180,14 +180,14 @@ def trends(report: Report) -> Section:
                 "Correctable memory errors",
                 "bars",
                 [Line("Errors", "main", figures.corrected)],
-                note=f"New ones on all GPUs, {report.period.each_step}.",
-                empty="None is on record for this period.",
+                note=f"New errors on all GPUs, {report.period.each_step}.",
+                empty="No correctable error is on record for this period.",
             ),
             choice(
                 "Benchmark results",
                 speeds,
-                note="Each node counts with its slowest GPU.",
-                empty="No load test has passed in this period. gpuhc bench runs one.",
+                note="A node's result is that of its slowest GPU.",
+                empty="No load test has passed in this period. To run one, use gpuhc bench.",
             ),
         ],
     )

@@ -15,7 +15,7 @@ _MAX_ROWS = 500
 def stalled_jobs(report: Report) -> Section:
     names, period = {node.present.name for node in report.nodes}, report.period
     events = [event for name in names for event in report.archive.events(name, kind=STALL)]
-    events = sorted((e for e in events if period.start <= e["time"] <= period.end), key=lambda event: -event["time"])
+    events = sorted((e for e in events if period.holds(e["time"])), key=lambda event: -event["time"])
     rows, users = [], defaultdict[str, list[str]](list)
     for event in events:
         (job,), finding = event["jobs"], event["finding"]
@@ -30,16 +30,17 @@ def stalled_jobs(report: Report) -> Section:
             table(
                 "Stalls",
                 {"When": "time", "Job": "text", "Cause": "code", "Finding": "text"},
-                rows[:_MAX_ROWS],
-                note="Newest first." if len(rows) <= _MAX_ROWS else f"The newest {_MAX_ROWS} of {len(rows):,}.",
-                empty="No stall is on record for this period. Only the watcher sees them.",
+                rows,
+                note="Newest first.",
+                limit=_MAX_ROWS,
+                empty="No stall is on record for this period. Stalls are recorded only on nodes that run gpuhc watch.",
                 wide=True,
             ),
             table(
                 "Nodes named in stalls",
                 {"Node": "node", "Stalls": "bar", "Users": "number"},
                 sorted(named, key=lambda row: (-row[2], -row[1], row[0])),
-                note="A node that several users' stalls name is more likely to be at fault than their programs.",
+                note="If stalled jobs of several users point to one node, suspect the node and not their programs.",
                 empty="No stall has named a node.",
             ),
         ],

@@ -15,7 +15,7 @@ Span = tuple[float, float]
 
 
 class Summary(NamedTuple):
-    """A figure is None if nothing is on record from which it could be told."""
+    """A figure is None if nothing is on record from which to calculate it."""
 
     start: float
     end: float
@@ -24,7 +24,7 @@ class Summary(NamedTuple):
     other_outages: int | None  # that gpuhc did not cause
     failures: int | None
     gpu_hours_lost: float | None  # to failures
-    jobs_hit: int | None
+    jobs_hit: int | None  # jobs that held the failed GPU, or any GPU of a failed node, even if they then finished
     users_hit: int | None
     node_days: int
 

@@ -19,7 +19,7 @@ _FIGURES = {
     "gpu_hours_lost": ("GPU-hours lost to failures", 0, ""),
     "jobs_hit": ("Jobs hit", 0, ""),
     "users_hit": ("Users hit", 0, ""),
-    "other_outages": ("Outages not by gpuhc", 0, ""),
+    "other_outages": ("Outages not caused by gpuhc", 0, ""),
     "node_days": ("Node-days observed", 0, ""),
 }
 
@@ -48,7 +48,7 @@ def sources(report: Report) -> str:
         return "Availability counts gpuhc's failures, holds and tests, and the outages in Slurm's accounting."
     error = report.accounting.error
     why = f"Slurm's accounting could not be read ({error})" if error else "There is no Slurm accounting"
-    return f"{why}, so an outage that gpuhc did not cause is counted only if it still lasts."
+    return f"{why}, so an outage that gpuhc did not cause is counted only if the node is still out."
 
 
 def out_now(report: Report) -> list[tuple[str, str, str, float | None]]:
@@ -84,10 +84,10 @@ def overview(report: Report) -> Section:
     partly = f" {nobody_out(report)}" if any(node.present.group == UNKNOWN for node in report.nodes) else ""
     blocks = [
         table(
-            "Against the period before",
+            "Compared with the period before",
             {"Figure": "text", "This period": "value", "Before": "value", "Change": "value"},
             compared(report),
-            note=f"{dates(report.summary)}, against {dates(report.before)}. {sources(report)}",
+            note=f"{dates(report.summary)}, compared with {dates(report.before)}. {sources(report)}",
             empty="",
             wide=True,
         ),
@@ -97,6 +97,7 @@ def overview(report: Report) -> Section:
             out,
             note=f"{counted(len(out), 'node')} out of service or with an open failure, longest first.{partly}",
             empty=nobody_out(report),
+            shown=100,  # the newest failures come last, and must not be behind a button
             wide=True,
         ),
     ]
@@ -117,12 +118,13 @@ def other_outages(report: Report) -> Section:
         (name, one.start, ((one.end or report.now) - one.start) / HOUR, one.user or None, one.reason)
         for name, one in found
     ]
-    empty = "Slurm's accounting has no outage in this period but those of gpuhc."
+    empty = "Slurm's accounting has no outage in this period other than gpuhc's own drains."
     lines = [Line("Outages", "quiet", dict(begun))]
     return Section(
         "Other outages, from Slurm's accounting",
         [
-            chart("Over time", "bars", lines, note=f"Begun {period.each_step}.", empty=empty) | {"wide": True},
+            chart("Over time", "bars", lines, note=f"Outages that began {period.each_step}.", empty=empty)
+            | {"wide": True},
             table(
                 "Outages",
                 {"Node": "node", "Began": "time", "Out for": "hours", "By": "code", "First reason": "text"},

@@ -44,7 +44,7 @@ def render(report: Report) -> str:
     lines = [
         f"GPU health, {dates(report.summary)} UTC: {', '.join(filter(None, (report.scope, size)))}",
         "",
-        *(f"{label:<27}{now:>12}{before:>12}{change:>15}".rstrip() for label, now, before, change in rows),
+        *(f"{label:<28}{now:>12}{before:>12}{change:>15}".rstrip() for label, now, before, change in rows),
         "",
         *textwrap.wrap(" ".join(notes), 72),
         *_listed("Causes", causes, _TOP),

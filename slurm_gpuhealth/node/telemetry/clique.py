@@ -11,7 +11,7 @@ from slurm_gpuhealth.policy import cliques
 
 
 def keys(node: Node, gpus: Sequence[GpuReading]) -> dict[str, str]:
-    """While no GPU has joined the fabric, the clique that Slurm shows stays."""
+    """Return the keys to write. While no GPU has joined the fabric, there are none, so Slurm keeps the last clique."""
     if not node.config.rack.check_blocks:
         return {cliques.KEY: ""}
     has_joined = any(map(links.has_joined, gpus))

@@ -32,7 +32,11 @@ class EventCounts(NamedTuple):
 
 
 def _xids(event: Event) -> Iterator[tuple[str, str]]:
-    """Yield the code and PCI address of each XID in the event, including the XIDs that were merged into their cause."""
+    """Yield the code and PCI address of each XID in the event, including the XIDs that were merged into their cause.
+
+    So XIDs count as the history has them: a burst of one code on one GPU is one event, and so is a fault that repeats
+    while its incident is open.
+    """
     if event.finding and event.kind in _SIGHTINGS:
         for location in dict.fromkeys((event.finding.location, *event.finding.related)):
             if found := re.fullmatch(r"xid([0-9]+) ?(.*)", location):

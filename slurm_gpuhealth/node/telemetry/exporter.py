@@ -66,7 +66,7 @@ def _opentelemetry(is_enabled: Callable[[], bool], collected: Collected, node: N
     try:
         from slurm_gpuhealth.export.otlp import Otlp, is_wanted
     except ImportError:
-        raise ExportError("the OpenTelemetry SDK is missing; install gpuhc with its extra, [otel]") from None
+        raise ExportError("the OpenTelemetry SDK is missing; install gpuhc with the [otel] extra") from None
 
     otlp, of_events, of_metrics = Otlp(node.name), Receiver(node, "otel"), Receiver(node, "otel metrics")
     problems = []
@@ -108,7 +108,7 @@ def _problem_of(export: Export, node: Node) -> str | None:
     except ExportError as error:
         return str(error)
     except Exception as error:  # a library's message could hold a URL or a header
-        return f"it failed with {type(error).__name__}"
+        return f"the export failed with an unexpected {type(error).__name__}"
 
 
 def _export(node: Node, lock: Lock, args: list[str]) -> int:

@@ -25,7 +25,7 @@ _LENGTH = 120
 
 
 def _broken_file(node: Node) -> str:
-    """The wrapper makes this once it has told Slurm that the checker is broken."""
+    """Return the file that a hook's wrapper creates after it has told Slurm that the checker is broken."""
     return f"/run/gpuhc/{node.name}.broken"
 
 
@@ -49,10 +49,8 @@ def of_a_health_check(node: Node, seen: Observation, deadline: Deadline) -> dict
         logged = passive.observe_log(Node(node.config, "check", read_only=True), deadline.within(5))
         would = list(having(Status.FAILURE, [*logged.findings, *seen.findings]))
     first = [one_line(found[0].headline, _LENGTH) if found else "" for found in (blind, would)]
-    wanted = Checker(day=checker.day_of(node.name, time.time()), blind=first[0], would=first[1])._asdict() | _mode_keys(
-        node
-    )
-    return checker.steadied(wanted, node.recall(memos.EXTRA_SHOWN)[1])
+    wanted = Checker(day=checker.day_of(node.name, time.time()), blind=first[0], would=first[1])
+    return checker.steadied(wanted._asdict() | _mode_keys(node), node.recall(memos.EXTRA_SHOWN)[1])
 
 
 def is_due(node: Node, wanted: Mapping[str, str], state: NodeState | None) -> bool:

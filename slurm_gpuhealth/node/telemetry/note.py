@@ -21,7 +21,7 @@ def put(node: Node, note: Note) -> tuple[Status, str]:
         extra_field.keep_note(node, note._replace(time=round(max(note.time, after), 3)))
         has_room = extra_field.write(node, {}, deadline, patience=deadline)
     except LockBusy:
-        raise SlurmError("the node is busy writing to Slurm") from None
+        raise SlurmError("the node is busy writing to Slurm; try again") from None
     persist.snapshot(node, Deadline.after(20))
     if not has_room and note.text:
         return Status.WARNING, f"noted in the history, but status cannot show it: {notes.NO_ROOM}"

@@ -1,4 +1,7 @@
-"""Send the store's events to the receivers. A receiver's position advances only once it has answered for an event."""
+"""Send the store's events to the receivers. A receiver's position advances only once it has answered for an event.
+
+So a message can arrive twice, and then has the same id both times.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,7 @@ from typing import Any
 
 from slurm_gpuhealth.errors import Rejected
 from slurm_gpuhealth.model.incidents import Event
+from slurm_gpuhealth.model.text import counted
 from slurm_gpuhealth.node.health import places
 from slurm_gpuhealth.node.runtime import cause_search, memos
 from slurm_gpuhealth.node.runtime.context import Node
@@ -18,7 +22,7 @@ from slurm_gpuhealth.policy import notices
 
 Message = dict[str, Any]
 
-MAX_AGE = 7 * 86400
+MAX_AGE = 7 * 86400  # older events are no longer sent
 _LOOK_BACK = 3600  # how far back a new receiver starts
 _BATCH = 100  # few enough for the 1 MB that proxies often allow a request
 _DIGEST_SIZE = 50
@@ -56,7 +60,7 @@ def send_all(receiver: Receiver, send: Callable[[Sequence[Message]], None]) -> N
             if batch:
                 receiver.send(partial(send, [_message(receiver.node, event) for _, event in batch]))
         except Rejected as error:
-            _log_dropped(receiver, error, f"what it refused of a batch of {len(batch)}")
+            _log_dropped(receiver, error, f"the refused part of a batch of {counted(len(batch), 'event')}")
         receiver.move(number=reached)
 
 
@@ -68,6 +72,7 @@ def _notice(node: Node, event: Event, out: bool) -> tuple[Message | None, bool]:
     """Return the event's notification, if it has one, and whether the receiver then knows that the node is out."""
     kind, then_out = notices.kind_of(event, out)
     if kind in ("drain", "fleet-limit"):
+        # If other nodes failed too, one notice of the common cause replaces this one.
         cause_search.wait(node, memos.CAUSES_SETTLED)
         kind = None if notices.is_part_of_a_cause(event, _context(node)) else kind
     return ({"schema": 1, "type": kind, **_message(node, event), **_place(node)}, then_out) if kind else (None, out)
@@ -83,7 +88,7 @@ def notify(receiver: Receiver, send: Callable[[Message], None]) -> None:
 
     def accepted(number: int, out: bool) -> None:
         while refusals:
-            _log_dropped(receiver, refusals.pop(0), "it took a later message, so that one")
+            _log_dropped(receiver, refusals.pop(0), "it has since accepted a later message, so the refused message")
         receiver.move(number=number, out=out)
 
     reached, out = receiver.position["number"], receiver.position["out"]
@@ -103,7 +108,10 @@ def notify(receiver: Receiver, send: Callable[[Message], None]) -> None:
 
 
 def _digest(receiver: Receiver, reached: int, send: Callable[[Message], None]) -> bool:
-    """Send the digest of the events up to number `reached` if it is due, and return whether one was accepted."""
+    """Send the digest of the events up to number `reached` if it is due, and return whether one was accepted.
+
+    A digest has only warnings, so one that is refused is dropped at once.
+    """
     # The digest's end is stored before sending, so that a retry sends the same digest with the same id.
     node, end, is_accepted = receiver.node, receiver.position.get("digest_end") or reached, False
     waiting = [
@@ -119,13 +127,13 @@ def _digest(receiver: Receiver, reached: int, send: Callable[[Message], None]) -
     if waiting:
         receiver.move(digest_end=end)
         events = [_message(node, event) for _, event in waiting[-_DIGEST_SIZE:]]
-        summary = f"{len(waiting)} warning{'s' if len(waiting) > 1 else ''}"
+        summary = counted(len(waiting), "warning")
         about = {"id": _id(events[-1]["id"]), "node": node.name, "time": events[-1]["time"], "summary": summary}
         about |= _place(node)
         try:
             receiver.send(partial(send, {"schema": 1, "type": "digest", **about, "events": events}))
             is_accepted = True
         except Rejected as error:
-            _log_dropped(receiver, error, "that digest")
+            _log_dropped(receiver, error, "the digest of warnings")
     receiver.move(digested=end, digest_end=None)
     return is_accepted

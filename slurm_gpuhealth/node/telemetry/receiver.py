@@ -17,7 +17,7 @@ _MIN_WAIT, _MAX_WAIT = 1, 3600  # the limits on a receiver's Retry-After
 
 
 class TurnOver(Exception):
-    """The receiver has had its time. The next export goes on from here."""
+    """This export has used up its time for the receiver. The next export continues from here."""
 
 
 class Receiver:
@@ -37,7 +37,7 @@ class Receiver:
 
     @property
     def problem(self) -> str | None:
-        """Why the last message failed. Only a message that is accepted clears it, and not a lack of messages."""
+        """Why the last message failed. It stays set until the receiver accepts a message."""
         return self.position.get("problem")
 
     def _wait(self) -> None:

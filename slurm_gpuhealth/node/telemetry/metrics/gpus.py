@@ -38,15 +38,15 @@ _READINGS: tuple[tuple[str, str, str, Read], ...] = (
     ("power_watts", "W", "Power draw.", _activity("power")),
     ("power_limit_watts", "W", "The power limit.", lambda gpu: gpu.power_limit),
     ("temperature_celsius", "Cel", "The GPU's temperature.", _field("temperature", "now")),
-    ("temperature_limit_celsius", "Cel", "The temperature that it should stay below.", _temperature_limit),
-    ("memory_temperature_celsius", "Cel", "Its memory's temperature.", _field("temperature", "memory")),
+    ("temperature_limit_celsius", "Cel", "The GPU's temperature limit.", _temperature_limit),
+    ("memory_temperature_celsius", "Cel", "The GPU memory's temperature.", _field("temperature", "memory")),
     ("ecc_corrected_errors_total", "", "Corrected memory errors since the last reset.", _counter("corrected")),
     ("ecc_uncorrected_errors_total", "", "Uncorrected memory errors since the last reset.", lambda g: g.uncorrected),
     ("remapped_rows", "", "Rows remapped.", lambda g: g.remap.corrected + g.remap.uncorrected if g.remap else None),
     ("nvlinks_up", "", "NVLinks that are up.", lambda gpu: None if gpu.nvlinks is None else sum(gpu.nvlinks)),
-    ("nvlink_errors_total", "", "Errors on all its NVLinks.", _counter("nvlink_errors")),
-    ("nvlink_recoveries_total", "", "Recoveries of all its NVLinks.", _counter("nvlink_recoveries")),
-    ("pcie_lanes", "", "The width of its PCIe link.", _field("pcie", "width")),
+    ("nvlink_errors_total", "", "Errors on the GPU's NVLinks.", _counter("nvlink_errors")),
+    ("nvlink_recoveries_total", "", "Recoveries of the GPU's NVLinks.", _counter("nvlink_recoveries")),
+    ("pcie_lanes", "", "The width of the GPU's PCIe link.", _field("pcie", "width")),
     ("pcie_replays_total", "", "PCIe replays.", _counter("pcie_replays")),
 )
 
@@ -58,7 +58,11 @@ def _info(reading: GpuReading, driver: str | None) -> Sample:
 
 
 def metrics(node: Node, seen: LastCheck) -> Iterator[Metric]:
-    yield Metric("gpuhc_gpu_info", "What the GPU is.", [_info(gpu.reading, seen.driver) for gpu in seen.gpus])
+    yield Metric(
+        "gpuhc_gpu_info",
+        "The GPU's model, serial and versions.",
+        [_info(gpu.reading, seen.driver) for gpu in seen.gpus],
+    )
     health = [Sample(labels_of(gpu.reading.gpu), gpu.status.rank) for gpu in seen.gpus]
     yield Metric("gpuhc_gpu_health", f"The GPU's health: {RANKS}.", health)
     # Nothing reads a paused node's GPUs, and a flat line would pass for a reading.

@@ -13,7 +13,7 @@ from slurm_gpuhealth.node.telemetry.metrics.samples import single
 
 
 def metrics(node: Node, seen: LastCheck) -> Iterator[Metric]:
-    # An unknown with a place in the kernel log is a line that could not be read, and no check that could not run.
+    # An unknown with a `seq` is only an unreadable line of the kernel log. It does not mean that a check cannot run.
     is_blind = any(finding.seq is None for finding in having(Status.UNKNOWN, seen.findings))
     why = {
         "dry-run": node.config.dry_run,

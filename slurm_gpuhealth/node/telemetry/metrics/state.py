@@ -78,12 +78,12 @@ def metrics(node: Node, seen: LastCheck) -> Iterator[Metric]:
     }
     yield Metric("gpuhc_build_info", "The release of gpuhc.", [Sample({"version": __version__}, 1)])
     yield Metric("gpuhc_node_health", f"The node's health: {RANKS}.", single(seen.status.rank))
-    yield Metric("gpuhc_finding", "1 for each fault, warning and unknown that stands.", _findings(seen))
-    yield Metric("gpuhc_incident_state", "1 for where the node's incident stands.", states)
+    yield Metric("gpuhc_finding", "1 for each current fault, warning and unknown result.", _findings(seen))
+    yield Metric("gpuhc_incident_state", "1 for the current state of the node's incident.", states)
     yield Metric("gpuhc_needs_person", "1 if recovery cannot go on without a person.", single(stuck))
-    yield Metric("gpuhc_fleet_limit_tripped", "1 if only the fleet limit keeps it in service.", single(limited))
+    yield Metric("gpuhc_fleet_limit_tripped", "1 if the fleet limit prevents a drain.", single(limited))
     yield Metric("gpuhc_paused", "1 while the node is paused.", single(node.paused))
     yield Metric("gpuhc_dry_run", "1 if dry_run is set, so that nothing drains.", single(node.config.dry_run))
-    yield Metric("gpuhc_export_failing", "1 for each receiver that the export before this one failed.", failing)
+    yield Metric("gpuhc_export_failing", "1 for each receiver that failed in the previous export.", failing)
     for name, (about, when) in times.items():
         yield Metric(f"gpuhc_{name}_timestamp_seconds", about, single(when), "s")

@@ -49,5 +49,5 @@ def metrics(node: Node, seen: LastCheck) -> Iterator[Metric]:
     # Of the ranks that share a GPU, the one with the most work stands for it.
     ranks = dict(sorted(_ranks(node, [gpu.reading.gpu for gpu in seen.gpus]), key=lambda pair: pair[1]["work"]))
     totals, works = ([Sample(labels_of(gpu), rank[key]) for gpu, rank in ranks.items()] for key in ("total", "work"))
-    yield Metric("gpuhc_gpu_step_seconds", "A training step of the rank on this GPU.", totals, "s")
-    yield Metric("gpuhc_gpu_step_work_seconds", "The part of it not spent waiting for a collective.", works, "s")
+    yield Metric("gpuhc_gpu_step_seconds", "The median time of a training step on this GPU.", totals, "s")
+    yield Metric("gpuhc_gpu_step_work_seconds", "The step time without waits for collectives.", works, "s")

@@ -32,7 +32,7 @@ def _requalification(node: Node) -> Iterator[Metric]:
     when, result = node.store.database.do(results.last_requalification) or (None, None)
     ended = one_of("result", _RESULTS, result) if result else []
     yield Metric("gpuhc_requalification_result", "1 for how the last requalification ended.", ended)
-    yield Metric("gpuhc_requalification_timestamp_seconds", "When it ended.", single(when), "s")
+    yield Metric("gpuhc_requalification_timestamp_seconds", "When the last requalification ended.", single(when), "s")
 
 
 def _in_unit(speeds: load.Speeds, gpus: Labels, unit: str, factor: float) -> list[Sample]:

@@ -20,5 +20,5 @@ def metrics(node: Node, seen: LastCheck) -> Iterator[Metric]:
     yield Metric(
         "gpuhc_gpu_withheld", "1 for a GPU that is withheld from jobs.", [Sample(labels_of(g), 1) for g in gpus]
     )
-    about = "The GPU time of the jobs that a drain would have kept off the node."
+    about = "GPU-seconds saved by withholding a GPU: those of jobs that a drain would have kept off the node."
     yield Metric("gpuhc_withholding_saved_gpu_seconds_total", about, single(saved if last else None), "s")
