@@ -111,7 +111,7 @@ groups:
         for: 1d
         labels: {severity: info}
         annotations:
-          summary: "For a day, a fault might not have drained some nodes ({{ $labels.why }}); see gpuhc status --problems"
+          summary: "Some nodes have been unprotected for a day ({{ $labels.why }}), so a fault might not drain them; see gpuhc status --problems"
 
       # node_exporter answers without our metrics, and had them in the last day or has the target label gpuhc="expected".
       - alert: GpuhcTextfileMissing

@@ -213,4 +213,4 @@ tests:
         eval_time: 1d
         exp_alerts:
           - exp_labels: {why: dry-run, severity: info}
-            exp_annotations: {summary: "For a day, a fault might not have drained some nodes (dry-run); see gpuhc status --problems"}
+            exp_annotations: {summary: "Some nodes have been unprotected for a day (dry-run), so a fault might not drain them; see gpuhc status --problems"}
