@@ -452,7 +452,9 @@ class Chaos:
 
 
 def make_cluster(factory=Cluster):
-    return factory(nodes=5, conf=["MessageTimeout=3", "ReturnToService=2", "ResumeTimeout=600", *GAPS])
+    """A node that has refused a job can stay drained for MinJobAge, so that is short like the storm's other times."""
+    conf = ["MessageTimeout=3", "MinJobAge=20", "ReturnToService=2", "ResumeTimeout=600", *GAPS]
+    return factory(nodes=5, conf=conf)
 
 
 def main(seed, faults):

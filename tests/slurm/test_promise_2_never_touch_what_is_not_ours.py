@@ -106,7 +106,8 @@ def test_a_refusal_that_slurm_hears_of_after_someone_resumed_the_node_is_still_o
     assert cluster.node("node01").reason.startswith("gpuhc: xid79 gpu2")
 
 
-def test_a_node_is_not_resumed_before_slurm_has_heard_of_a_refusal(cluster):
+def test_a_node_is_not_resumed_before_slurm_has_heard_of_a_refusal(make_cluster):
+    cluster = make_cluster(nodes=1, conf=["MinJobAge=5"])
     following = helpers.start_requalify(cluster)
     gate = refuse_a_job_slowly(cluster)
     helpers.release_diags(cluster["node01"])
@@ -114,6 +115,34 @@ def test_a_node_is_not_resumed_before_slurm_has_heard_of_a_refusal(cluster):
     gate.unlink()
     assert helpers.finish_requalify(cluster, following)["result"] == "resumed"
     assert srun(cluster).returncode == 0
+
+
+def test_a_refusal_that_slurmd_reports_again_and_again_after_an_unseen_outage_strands_no_node(make_cluster):
+    cluster = make_cluster(nodes=1, conf=["MessageTimeout=2", "MinJobAge=15"])
+    cluster.configure(recovery={"auto": False})
+    break_node(cluster, "xid79")
+    gate = refuse_a_job_slowly(cluster)
+    cluster.wait(lambda: not cluster.processes("node01", helpers.HOOK), "gpuhc's part of the Prolog")
+    cluster.stop_daemon("slurmctld")
+    gate.unlink()
+    cluster.wait(lambda: "Retrying" in cluster.daemon_log("node01"), "slurmd to put off its report")
+    cluster.start_daemon("slurmctld")
+    cluster.wait(lambda: cluster.run("scancel", "--me").returncode == 0, "the controller")
+    cluster.wait(lambda: not cluster.node("node01").busy, "the job to leave")
+    cluster.health_check("node01")
+
+    cluster.scontrol("update", "NodeName=node01", "State=UNDRAIN")
+    cluster.wait(lambda: cluster.node("node01").drained, "slurmd's report")
+    cluster.health_check("node01")
+    assert cluster.node("node01").reason.startswith("gpuhc: xid79")
+
+    def reports():
+        return cluster.daemon_log("node01").count("Retrying")
+
+    cluster.wait(lambda: cluster.gpuhc("resume", "node01").returncode == 0, "the resume", 120)
+    before = reports()
+    assert not cluster.run("squeue", "-h", "-t", "all").stdout, "slurmd reports the job for as long as Slurm lists it"
+    assert srun(cluster, gpus=0).returncode == 0 and not cluster.node("node01").drained and reports() == before
 
 
 def test_any_other_prolog_error_is_not_ours(cluster):

@@ -19,6 +19,10 @@ _PASS_IS_FRESH = 600  # after a job that succeeded, GPUs that passed the diag wi
 
 def run(hook: HookRun) -> None:
     node, job = hook.node, HookJob.from_environment()
+    if node.marks.get(marks.UNREPORTED):
+        from slurm_gpuhealth.node.incident import late_report
+
+        late_report.job_ends(node, job.id, hook.deadline.within(5))
     if hook.may_withhold:
         from slurm_gpuhealth.node.isolation import hooks as isolation
 

@@ -79,7 +79,7 @@ def _decide(hook: HookRun, job: HookJob, seen: Observation) -> None:
     # This first answer stands if time runs out below.
     hook.refuses = not node.config.dry_run and (is_conclusive(seen.findings) or refuses_jobs(node))
 
-    stored, state = False, None
+    stored = False
 
     def settle(manager: IncidentManager) -> None:
         nonlocal stored
@@ -94,12 +94,14 @@ def _decide(hook: HookRun, job: HookJob, seen: Observation) -> None:
     try:
         from slurm_gpuhealth.node.incident.drain import record_and_drain
 
-        state = record_and_drain(node, seen, hook.deadline, patient=node.flagged, before_draining=settle)
+        record_and_drain(node, seen, hook.deadline, patient=node.flagged, before_draining=settle)
     finally:
         if hook.refuses and not stored:
             node.marks.set(marks.REFUSED)
-        if hook.refuses and state is None:
-            node.marks.set(marks.UNREPORTED)
+        if hook.refuses:
+            from slurm_gpuhealth.node.incident import late_report
+
+            late_report.expect(node, job.id, hook.deadline.within(5))
     if failed and node.config.dry_run:
         node.commit(Event("dry-run", f"would refuse job {job.id}"))
 

@@ -38,7 +38,6 @@ from slurm_gpuhealth.policy.incidents import Action
 from slurm_gpuhealth.policy.isolation import End
 from slurm_gpuhealth.policy.job_gpus import holders
 from slurm_gpuhealth.policy.ownership import EPILOG_ERROR, KILL_FAILED, PROLOG_ERROR, TOO_FEW_GPUS, Owner, owner
-from slurm_gpuhealth.sources import host
 
 if TYPE_CHECKING:
     from slurm_gpuhealth.slurm.client import Slurm
@@ -46,8 +45,6 @@ if TYPE_CHECKING:
 
 AFTER_REPAIR_OWED = "a repair was begun, and recovery.after_repair has yet to run"
 _MAX_REFUSED = 500
-# slurmd tries every 15 s to report a failed Prolog, even once the job has been cancelled and has left the node.
-_TIME_TO_REPORT = 20
 _TIME_TO_CLEAR = 5
 _SAME_FAULT = 900  # the seconds by which Slurm's own reason may precede the incident that explains it
 _KINDS = {Status.OK: "notice", Status.WARNING: "warning", Status.UNKNOWN: "unknown", Status.FAILURE: "fault"}
@@ -215,9 +212,12 @@ class IncidentManager:
 
     def read_slurm(self) -> NodeState:
         """Read the node's state from Slurm, and learn from it. Close a passed incident that is no longer ours."""
-        node, state = self._node, self._drains.read()
-        if node.marks.get(marks.UNREPORTED) == "":
-            node.marks.set(marks.UNREPORTED, str(host.uptime()))
+        node = self._node
+        try:
+            state = self._drains.read()
+        except SlurmError:
+            node.marks.clear(marks.ANSWERING)
+            raise
         if not node.recall(memos.WITHHOLDING):
             self._take_up_withheld_gpu(state)
         if withholding.keeps_in_service(node, self.incident, state):
@@ -231,6 +231,8 @@ class IncidentManager:
             )
             if node.store.database.durable:
                 node.marks.clear(marks.REFUSED)
+        if self.incident and node.marks.get(marks.UNREPORTED) is not None and incidents.shows(state, PROLOG_ERROR):
+            self.update(transitions.job_refused(self.incident))  # a late report, after someone resumed the node
         self._weigh_slurms_own_reason(state)
         if self.incident:
             self.update(transitions.reconciled(self.incident, state))
@@ -315,14 +317,15 @@ class IncidentManager:
 
     def refusal_is_unheard(self, state: NodeState, grounds: Grounds) -> bool:
         """Whether Slurm may yet hear of a refused job, and drain the node for it."""
-        if (back := self._node.marks.get(marks.UNREPORTED)) and host.uptime() < float(back) + _TIME_TO_REPORT:
-            return True
-        if not (self.incident and self.incident.refused and state.busy):
-            return False
-        # Only these can meet other jobs, which may run for days.
-        return grounds not in (Grounds.OVERRIDE, Grounds.WITHHOLDING) or not set(self._refused_jobs()).isdisjoint(
-            self.slurm.jobs_on(self._node.name)
-        )
+        from slurm_gpuhealth.node.incident import late_report
+
+        jobs = self._refused_jobs()
+        if self.incident and self.incident.refused and state.busy:
+            # Only on these grounds can the node have other jobs, which may run for days.
+            has_others = grounds in (Grounds.OVERRIDE, Grounds.WITHHOLDING)
+            if not has_others or not set(jobs).isdisjoint(self.slurm.jobs_on(self._node.name)):
+                return True
+        return late_report.may_come(self._node, self.slurm, jobs)
 
     def return_to_service(
         self,
@@ -362,3 +365,4 @@ class IncidentManager:
         if incident := self.incident:
             unpaid = [Event("alert", f"needs a person: {AFTER_REPAIR_OWED}")] if incident.owes_after_repair else []
             self.update(transitions.closed(incident), *unpaid, event)
+            self._node.marks.clear(marks.UNREPORTED)  # a later `Prolog error` is not ours

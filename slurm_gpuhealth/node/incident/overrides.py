@@ -140,7 +140,8 @@ class Resume:
                 if patience.expired:
                     return (
                         Status.UNKNOWN,
-                        "not resumed, since Slurm has yet to hear of a job that it refused; try again",
+                        "not resumed, since Slurm has yet to hear of a job that it refused, and would then drain the"
+                        " node again; try again in a few minutes",
                     )
                 time.sleep(0.5)  # without the node lock, which that job's hooks need
             if self._relearn and answer[0] is not Status.FAILURE and failed_bench.forget(node):

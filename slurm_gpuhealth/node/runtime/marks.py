@@ -1,6 +1,7 @@
 """Facts of this boot that must hold when the store is full, locked or lost.
 
 Each is the target of a symbolic link, which lives in the inode and so can be written on a full disk.
+On ext4 that holds for up to 59 bytes, of which the boot id and a space take 37.
 """
 
 from __future__ import annotations
@@ -17,9 +18,12 @@ UNCONFIRMED = "unconfirmed"  # prefix to a site check's name: it failed, with no
 DIAG_OWED = "diag-owed"  # an Epilog has left its diag to the next health check that finds the GPUs idle
 NAME = "name"  # the node's name, as slurmd gave it to the last health check
 REFUSED = "refused"  # the Prolog refused a job and could not store that
-UNREPORTED = "unreported"  # a job was refused while the controller was away; then the uptime at which it was back
 OTHERS_REASON = "others-reason"  # the node was last seen drained for a reason that Slurm did not write
 PAUSE = "pause"  # when the pause ends, by the clock and by the uptime
+# These three belong to `incident.late_report`.
+UNREPORTED = "unreported"  # slurmd may yet report a refusal; the job and the time, if its Epilog can settle that
+ANSWERING = "answering"  # the uptime since which the controller has answered, and when it started
+QUIET = "quiet"  # the uptime since which slurmd has had no cause to report again
 
 # These say which XIDs have been dealt with. Their copies in /run last as long as the kernel log, whatever happens
 # to state_dir.

@@ -1,0 +1,104 @@
+"""Keep a node drained while slurmd may still report a job that the Prolog has refused.
+
+Each such report drains a node that is in service, with the reason `Prolog error`. Usually there is one, as soon as
+the Prolog ends. But slurmd repeats it every 15 s, even after the job has left the node, in two cases:
+
+- The controller does not answer.
+- The job cannot be requeued, and had ended already, as when its user pressed Ctrl-C during the Prolog. slurmd then
+  fails to cancel it, until the controller forgets the job after MinJobAge.
+
+Slurm does not show whether a report is still to come. So every refusal counts as unreported, unless the job was
+running when it was refused, and its Epilog followed at once and reached a controller that had not restarted.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from slurm_gpuhealth.errors import SlurmError
+from slurm_gpuhealth.model.deadline import Deadline
+from slurm_gpuhealth.node.runtime import marks
+from slurm_gpuhealth.node.runtime.context import Node
+from slurm_gpuhealth.slurm.client import Slurm
+from slurm_gpuhealth.slurm.jobs import Jobs, JobState
+from slurm_gpuhealth.sources import host
+
+_EPILOG_FOLLOWS = 20  # seconds; with the default MessageTimeout, slurmd's first try outlasts a shorter outage
+_NEXT_REPORT = 20  # slurmd's 15 s, and time for the report to arrive
+_JOB_FORGOTTEN = 600  # twice the default MinJobAge; a site's longer one must not keep a sound node out
+_JOBS_TO_LOOK_UP = 20
+
+
+def _can_be_requeued(job: JobState) -> bool:
+    return job.is_batch and job.may_requeue
+
+
+def _controller_start(slurm: Slurm) -> str:
+    return slurm.settings().get("boot_time", "")
+
+
+def expect(node: Node, job_id: int, deadline: Deadline) -> None:
+    """Note that the Prolog refuses this job. Of several refusals, the last job's Epilog can settle all."""
+    earlier = node.marks.get(marks.UNREPORTED)
+    _start_again(node)
+    if earlier == "":
+        return
+    first_refused = earlier.split()[1] if earlier else f"{time.time():.0f}"
+    node.marks.set(marks.UNREPORTED, f"{job_id} {first_refused}")
+    with suppress(SlurmError):
+        job = Jobs(Slurm.for_node(node, deadline)).find(str(job_id))
+        if job is None and earlier is None:  # someone ran the Prolog by hand
+            forget(node)
+            return
+        if job and (job.state in ("RUNNING", "CONFIGURING") or _can_be_requeued(job)):
+            return
+    node.marks.set(marks.UNREPORTED)
+
+
+def job_ends(node: Node, job_id: int, deadline: Deadline) -> None:
+    """Forget the refusal if this Epilog shows that slurmd's first report has got through."""
+    mark = node.marks.get(marks.UNREPORTED) or ""
+    job, _, refused = mark.partition(" ")
+    if job != str(job_id):
+        return
+    with suppress(SlurmError):
+        started = _controller_start(Slurm.for_node(node, deadline))
+        is_prompt = (
+            started.isdecimal() and int(started) <= int(refused) and time.time() < int(refused) + _EPILOG_FOLLOWS
+        )
+        if is_prompt and node.marks.get(marks.UNREPORTED) == mark:
+            forget(node)
+
+
+def may_come(node: Node, slurm: Slurm, refused_jobs: Sequence[int]) -> bool:
+    """Whether a report may still come. The wait begins with the first call, and again if the controller restarts."""
+    if node.marks.get(marks.UNREPORTED) is None:
+        return False
+    now, started = int(host.uptime()), _controller_start(slurm)
+    since, _, started_before = (node.marks.get(marks.ANSWERING) or "").partition(" ")
+    if not since or started != started_before:
+        _start_again(node)
+        node.marks.set(marks.ANSWERING, f"{now} {started}")
+        since = str(now)
+    if (quiet := node.marks.get(marks.QUIET)) is None:
+        jobs = (Jobs(slurm).find(str(job)) for job in reversed(refused_jobs[-_JOBS_TO_LOOK_UP:]))
+        if now >= int(since) + _JOB_FORGOTTEN or all(not job or _can_be_requeued(job) for job in jobs):
+            node.marks.set(marks.QUIET, str(now))
+        return True
+    if now < int(quiet) + _NEXT_REPORT:
+        return True
+    forget(node)
+    return False
+
+
+def _start_again(node: Node) -> None:
+    """Begin the wait again, as after another refusal. A failed read of Slurm does the same, by clearing ANSWERING."""
+    node.marks.clear(marks.ANSWERING)
+    node.marks.clear(marks.QUIET)
+
+
+def forget(node: Node) -> None:
+    node.marks.clear(marks.UNREPORTED)
+    _start_again(node)
