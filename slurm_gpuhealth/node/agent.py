@@ -211,6 +211,7 @@ def _maintain(node: Node, asked: dict[str, Any]) -> None:
 def _override(node: Node, asked: dict[str, Any]) -> None:
     from slurm_gpuhealth.node.gaps import queue as gap_queue
     from slurm_gpuhealth.node.incident import overrides
+    from slurm_gpuhealth.node.isolation import shown
     from slurm_gpuhealth.node.telemetry import extra_field
 
     if asked["op"] == "pause":
@@ -227,6 +228,7 @@ def _override(node: Node, asked: dict[str, Any]) -> None:
     else:
         options = {"take_over": asked["take_over"], "relearn": asked.get("relearn", False)}
         status, summary = overrides.Resume(node, asked["by"], reason=asked.get("reason", ""), **options).run()
+        shown.clear_if_over(node)
     _say(status=status, summary=summary)
     if node.exporter and host.inside_a_job():  # it would die with this step
         node.exporter.wait(Deadline.after(5))

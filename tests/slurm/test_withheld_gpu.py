@@ -133,6 +133,21 @@ def test_site_checks_a_dry_run_and_someone_elses_drain_end_it_and_an_override_le
     override()
 
 
+def test_the_next_health_check_removes_a_placeholder_that_a_resume_could_not_cancel(make_cluster):
+    cluster = with_long_job(make_cluster, minors=(0, 1, 2, 3))
+    keeper = withhold(cluster)
+    with cluster["node01"].changing() as hardware:
+        hardware.gpus[int(BAD)].uncorrected, hardware.gpus[int(BAD)].remap_pending = 0, False
+    helpers.spy_on_slurm(cluster, '[ "${0##*/}" != scancel ] || exit 1')
+    resumed = cluster.gpuhc("resume", "node01")
+    assert placeholders(cluster) == [keeper] and "withheld" not in cluster.node("node01").extra
+    helpers.spy_on_slurm(cluster)
+    cluster.health_check("node01")
+    cluster.wait(lambda: not placeholders(cluster), "the placeholder to go", 15)
+    assert resumed.returncode == 1 and "placeholder job could not be cancelled" in " ".join(resumed.stdout.split())
+    assert not cluster.node("node01").drained
+
+
 def test_it_waits_for_a_ruined_jobs_requeue_and_for_free_cores_and_comes_before_a_higher_tier(make_cluster):
     tiers = ["PreemptType=preempt/partition_prio", "PreemptMode=CANCEL", "PartitionName=low Nodes=ALL PriorityTier=0"]
     tiers += ["PartitionName=urgent Nodes=ALL PriorityTier=5"]

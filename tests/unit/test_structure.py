@@ -42,6 +42,11 @@ def test_one_function_resumes_a_node():
     assert resumers == {("node/incident/manager.py", "return_to_service")}
 
 
+def test_the_incident_manager_does_not_take_the_lock_of_the_extra_field_which_comes_before_its_own():
+    takers = callers(lambda call: call.func.attr == "lock" and "cause-look" in ast.unparse(call))
+    assert takers == {("node/telemetry/extra_field.py", "write"), ("node/incident/common_cause.py", "look")}
+
+
 def test_one_function_undoes_the_drain_that_our_own_step_caused():
     assert callers(lambda call: call.func.attr == "undo_prolog_drain") == {("fleet/prolog_drain.py", "_undo")}
 

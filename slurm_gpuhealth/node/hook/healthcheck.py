@@ -13,7 +13,7 @@ from slurm_gpuhealth.node.health import gpudirect, last_check, periodic, rack, s
 from slurm_gpuhealth.node.health.passive import Observation, is_booting
 from slurm_gpuhealth.node.hook import routine
 from slurm_gpuhealth.node.hook.run import HookRun
-from slurm_gpuhealth.node.incident import common_cause, recovery, sweep
+from slurm_gpuhealth.node.incident import common_cause, recovery, sweep, withholding
 from slurm_gpuhealth.node.incident.drain import record_and_drain
 from slurm_gpuhealth.node.incident.manager import IncidentManager
 from slurm_gpuhealth.node.isolation import hooks as isolation
@@ -45,7 +45,7 @@ def run(hook: HookRun) -> None:
         node.pause.tidy()
         hook.start_worker()
         try:
-            if node.flagged and (node.paused or node.config.dry_run):
+            if node.paused or node.config.dry_run:
                 isolation.tend_unchecked(node, hook.deadline)
             if node.paused:
                 _show_in_slurm(hook, Observation(()), None)
@@ -81,6 +81,7 @@ def _check(hook: HookRun) -> None:
     may_ask = not routine.is_backing_off(node)
     due = may_ask and routine.hourly_is_due(node)
     unsettled = node.flagged or node.marks.get(marks.REFUSED) is not None or node.store.incident() is not None
+    unsettled = unsettled or withholding.is_unfinished(node)
     in_order = may_ask and not having(Status.FAILURE, seen.findings) and not is_booting(node) and not unsettled
     suspect = in_order and suspects.test_is_due(node) and not jobs
     sweeping = in_order and sweep.wants_to_try(node)

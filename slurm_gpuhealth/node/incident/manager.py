@@ -5,19 +5,18 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from slurm_gpuhealth.checks import blame
-from slurm_gpuhealth.errors import LockBusy, SlurmError
+from slurm_gpuhealth.errors import SlurmError
 from slurm_gpuhealth.model.deadline import Deadline
 from slurm_gpuhealth.model.findings import Finding, Status, having
 from slurm_gpuhealth.model.incidents import Event, Incident, Phase
 from slurm_gpuhealth.model.nodes import NodeState
 from slurm_gpuhealth.model.runs import Run
-from slurm_gpuhealth.node.health import seen_xids, warnings
+from slurm_gpuhealth.node.health import inventory, places, seen_xids, unkillable, warnings
 from slurm_gpuhealth.node.health.passive import Observation, cursor_name, known_gpus, put_off
-from slurm_gpuhealth.node.incident import withholding
+from slurm_gpuhealth.node.incident import dry_run, withholding
 from slurm_gpuhealth.node.jobs import running, suspects
 from slurm_gpuhealth.node.runtime import marks, memos
 from slurm_gpuhealth.node.runtime.context import Node
@@ -45,7 +44,6 @@ if TYPE_CHECKING:
 
 AFTER_REPAIR_OWED = "a repair was begun, and recovery.after_repair has yet to run"
 _MAX_REFUSED = 500
-_TIME_TO_CLEAR = 5
 _SAME_FAULT = 900  # the seconds by which Slurm's own reason may precede the incident that explains it
 _KINDS = {Status.OK: "notice", Status.WARNING: "warning", Status.UNKNOWN: "unknown", Status.FAILURE: "fault"}
 
@@ -82,7 +80,7 @@ class IncidentManager:
 
     @property
     def slurm(self) -> Slurm:
-        # Imported late, since a healthy hook makes no Slurm call.
+        # Imported late, since a healthy Epilog opens the manager and makes no Slurm call.
         from slurm_gpuhealth.slurm.client import Slurm
 
         return Slurm.for_node(self._node, self._deadline, self._lock.fds)
@@ -121,8 +119,6 @@ class IncidentManager:
         entries: memos.Entries = {}
         findings = list(seen.findings)
         if findings:
-            from slurm_gpuhealth.node.health import places  # a healthy Prolog does not need it
-
             findings = places.added(node, findings, seen.gpus)
         if seen.cursor:
             # Another process may have handled these lines since they were read.
@@ -172,8 +168,6 @@ class IncidentManager:
     def _counters_at(self, faults: Sequence[Finding], seen: Observation) -> memos.Entries:
         if not any(fault.gpu for fault in faults):
             return {}
-        from slurm_gpuhealth.node.health import inventory  # a healthy Prolog does not need it
-
         return inventory.counters_at(self._node, faults, seen.gpus)
 
     def _record_dry_run(
@@ -182,8 +176,6 @@ class IncidentManager:
         node, events = self._node, _events(self._node, news)
         failures, faults = having(Status.FAILURE, findings), having(Status.FAILURE, news)
         if failures or seen.scope == "deep":
-            from slurm_gpuhealth.node.incident import dry_run  # a healthy Prolog does not need it
-
             would = transitions.faults_found(self.open_or_new(), failures, node.boot_id)
             spell, memo = dry_run.events(node, would, findings, is_news=bool(faults))
             events, entries = [*events, *spell], entries | memo | self._counters_at(faults, seen)
@@ -238,7 +230,6 @@ class IncidentManager:
             self.update(transitions.reconciled(self.incident, state))
         if self.incident and incidents.decide(self.incident, state) is Action.CLOSE:
             self.close(Event("close", "it passed, and is no longer drained by gpuhc"))
-            self._clear_withheld_gpu(state)
         return state
 
     def end_withholding(self, why: End) -> None:
@@ -255,14 +246,6 @@ class IncidentManager:
             rebuilt = transitions.gpu_withheld(transitions.rebuilt(self.open_or_new(), shown, node.config.recovery))
             self.update(rebuilt, Event("rebuild", f"taken up from its Extra field: {reason}"))
         withholding.save(node, isolation.lost(self.open_or_new(), time.time()))
-
-    def _clear_withheld_gpu(self, state: NodeState) -> None:
-        """Once the incident is closed, a reason left in the Extra field would drain a node that loses its store."""
-        if extra.read(state.extra, isolation.REASON_KEY):
-            # The lock is that of all who write the field. If this fails, the next health check does it.
-            with suppress(LockBusy, SlurmError), self._node.lock("cause-look", Deadline.after(_TIME_TO_CLEAR)):
-                cleared = extra.merged(self._drains.read().extra, isolation.NO_KEYS)
-                self.slurm.update(self._node.name, f"Extra={cleared}")
 
     def _cancel_placeholders(self) -> None:
         if (current := withholding.load(self._node)) and current.step is isolation.Step.ENDED:
@@ -284,8 +267,6 @@ class IncidentManager:
         if not incident.reason and (hides_another or self._drains.reason_time() < incident.opened - _SAME_FAULT):
             self.update(transitions.reason_seen(incident, state))
         elif state.reason.startswith(KILL_FAILED):
-            from slurm_gpuhealth.node.health import unkillable
-
             self.record(Observation(unkillable.findings()))
 
     def sync_drain(self, state: NodeState, *, take_over: bool = False) -> NodeState:
@@ -354,8 +335,10 @@ class IncidentManager:
         elif self.incident:
             self.update(transitions.closed(self.incident), event)
             self.end_withholding(End.CLOSED)
-            self._clear_withheld_gpu(state)
-            self._cancel_placeholders()
+            try:
+                self._cancel_placeholders()
+            except SlurmError as error:
+                self._node.log.write("warning", f"{error}; the next health check cancels the placeholder job")
         elif take_over:
             self._node.commit(event)
         return None

@@ -14,7 +14,7 @@ from slurm_gpuhealth.model.readings import GpuReading, Port
 from slurm_gpuhealth.model.runs import Step
 from slurm_gpuhealth.node.health import baselines, failed_bench, passive, speeds
 from slurm_gpuhealth.node.health.probes import ports_probe
-from slurm_gpuhealth.node.incident import recovery, site_commands
+from slurm_gpuhealth.node.incident import recovery, site_commands, withholding
 from slurm_gpuhealth.node.incident.manager import AFTER_REPAIR_OWED, IncidentManager
 from slurm_gpuhealth.node.put_back import gpu_settings, restore
 from slurm_gpuhealth.node.runtime import memos, persist, release_gpus, tasks
@@ -188,6 +188,8 @@ class Resume:
             node.remember(memos.UNCLEARED, offences.left_uncleared(incident))
         restore.give_up(node)
         gpu_settings.give_up(node)
+        if withholding.is_unfinished(node):
+            self._problems.append("the placeholder job could not be cancelled; the next health check tries again")
         fault = reasons.lead_fault(incident) if incident and incident.hold is not None else None
         also = (f"; this also overrides its fault: {fault.headline}" if fault else "") + self._learn(incident)
         if their_reason is not None:

@@ -22,6 +22,11 @@ def save(node: Node, withholding: Withholding, *events: Event) -> None:
     node.commit(*events, memos=memos.WITHHOLDING.entry(withholding._asdict()))
 
 
+def is_unfinished(node: Node) -> bool:
+    """Whether a GPU is withheld, or a placeholder may still have to be cancelled."""
+    return (current := load(node)) is not None and current.step is not Step.DONE
+
+
 def end(node: Node, why: End) -> None:
     if (before := load(node)) and (after := isolation.ended(before, why, time.time())) != before:
         summary = f"{after.gpu} is no longer withheld, as {why}; that saved {after.saved / 3600:.1f} GPU-hours"

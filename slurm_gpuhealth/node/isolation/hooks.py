@@ -120,7 +120,7 @@ def tend(node: Node, deadline: Deadline, ending: int | None = None) -> None:
 def tend_unchecked(node: Node, deadline: Deadline) -> None:
     """For the health check of a dry run or a pause. No hook guards the GPU in a dry run, so the node drains again."""
     try:
-        if (current := withholding.load(node)) and current.step is not Step.DONE:
+        if withholding.is_unfinished(node):
             with IncidentManager(node, deadline) as manager:
                 if node.config.dry_run:
                     manager.end_withholding(End.DRY_RUN)

@@ -18,6 +18,7 @@ from slurm_gpuhealth.model.runs import Outcome, Result, RunKind, Step
 from slurm_gpuhealth.node.health import passive
 from slurm_gpuhealth.node.incident import common_cause, recovery, site_commands, sweep
 from slurm_gpuhealth.node.incident.manager import IncidentManager
+from slurm_gpuhealth.node.isolation import shown
 from slurm_gpuhealth.node.put_back import restore
 from slurm_gpuhealth.node.runtime import cloud, scope
 from slurm_gpuhealth.node.runtime.context import Node
@@ -163,7 +164,9 @@ def _resume(active: ActiveRun) -> Outcome:
 
 
 def _conclude(active: ActiveRun) -> None:
-    raise RunEnded(active.with_slurm(lambda: _resume(active)))
+    outcome = active.with_slurm(lambda: _resume(active))
+    shown.clear_if_over(active.node)
+    raise RunEnded(outcome)
 
 
 def _put_back_after_a_stop(active: ActiveRun) -> None:
