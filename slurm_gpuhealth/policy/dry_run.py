@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 from slurm_gpuhealth.model.findings import RankedEnum
 from slurm_gpuhealth.model.nodes import NodeState
@@ -46,34 +47,32 @@ class Forecast(NamedTuple):
     detail: str | None = None
 
 
+def _standing(node: NodeState) -> fleet_limit.Standing:
+    return fleet_limit.standing(node, takes_a_place=fleet_limit.is_circumstantial_drain(node))
+
+
 class _Fleet:
     """Slurm's nodes, on which drains are tried out."""
 
     def __init__(self, nodes: Iterable[NodeState], limits: Limits) -> None:
         self._nodes, self._limits = {node.name: node for node in nodes}, limits
-        self._counted = {name for name, node in self._nodes.items() if fleet_limit.is_circumstantial_drain(node)}
-        self._refusals: dict[object, str] = {}  # like nodes get the same answer until a node changes
+        self._standings = {name: _standing(node) for name, node in self._nodes.items()}
+        self._counts = Counter(self._standings.values())
 
     def put(self, node: NodeState) -> None:
-        self._nodes[node.name] = node
-        self._refusals.clear()
-        self._counted.discard(node.name)
-        if fleet_limit.is_circumstantial_drain(node):
-            self._counted.add(node.name)
+        self._counts[self._standings[node.name]] -= 1
+        self._nodes[node.name], self._standings[node.name] = node, _standing(node)
+        self._counts[self._standings[node.name]] += 1
 
-    @property
-    def places_taken(self) -> int:
-        return len(self._counted)
+    def kind(self, name: str) -> Hashable:
+        """Nodes of one kind get the same answer from the fleet limit."""
+        return self._limits(name), self._standings[name]
 
     def refusal(self, name: str) -> str | None:
         """Return why the fleet limit has no place for the node, or None if it has one."""
-        node, limit = self._nodes[name], self._limits(name)
-        like = (limit, node.partitions, bool(node.gpus))
-        if like not in self._refusals and (
-            why := fleet_limit.why_full(limit, name, self._nodes.values(), lambda other: other.name in self._counted)
-        ):
-            self._refusals[like] = f"fleet.max_drains ({limit}) {why}"
-        return self._refusals.get(like)
+        limit = self._limits(name)
+        why = fleet_limit.why_full_among(limit, self._standings[name], self._counts)
+        return why and f"fleet.max_drains ({limit}) {why}"
 
     def drain(self, name: str, reason: str) -> str | None:
         """Drain the node, or return why the fleet limit does not allow that."""
@@ -105,35 +104,46 @@ def spells(node: str, events: Iterable[tuple[float, str, str]], open_until: floa
     return [*found, Spell(node, tuple(reasons), max(last, open_until or 0))] if reasons else found
 
 
+def _first_waiting(queue: deque[tuple[int, int]], all_spells: Sequence[Spell], when: float) -> tuple[int, int] | None:
+    """Return the head of the queue, after dropping the spells that have drained or ended."""
+    while queue and ((first := all_spells[queue[0][1]]).drained is not None or first.end <= when):
+        queue.popleft()
+    return queue[0] if queue else None
+
+
 def replayed(all_spells: Sequence[Spell], nodes: Iterable[NodeState], limits: Limits) -> list[Spell]:
     """Return the spells with what the fleet limit would have made of each, had all other nodes been in service."""
     in_service = {node.name: node._replace(flags=frozenset({"IDLE"}), reason="") for node in nodes}
     fleet, result = _Fleet(in_service.values(), limits), list(all_spells)
     steps = [(when, n, reason) for n, spell in enumerate(result) for when, reason in (*spell.reasons, (spell.end, ""))]
-    waiting: dict[int, str] = {}
+    held_back: dict[int, str] = {}  # the reason of each spell that the limit has refused
+    queues: dict[Hashable, deque[tuple[int, int]]] = {}  # by kind of node: each such spell's turn, and its index
 
     def try_to_drain(n: int, reason: str, when: float) -> None:
         spell = result[n]
         if spell.drained is not None and _is_limited(reason):
             return
         if why := fleet.drain(spell.node, reason):
-            waiting[n], result[n] = reason, spell._replace(held_back=spell.held_back or why)
-            return
-        waiting.pop(n, None)
-        if spell.drained is None:
+            if n not in held_back:
+                queues.setdefault(fleet.kind(spell.node), deque()).append((len(held_back), n))
+            held_back[n], result[n] = reason, spell._replace(held_back=spell.held_back or why)
+        elif spell.drained is None:
             result[n] = spell._replace(drained=when)
 
+    def next_with_room(when: float) -> int | None:
+        """Return the spell that has waited longest among those for which the limit now has room."""
+        firsts = sorted(filter(None, (_first_waiting(queue, result, when) for queue in queues.values())))
+        return next((n for _, n in firsts if not fleet.refusal(result[n].node)), None)
+
     for when, n, reason in sorted(steps, key=lambda step: step[0]):
-        taken = fleet.places_taken
+        was_out = result[n].drained is not None
         if reason:
             try_to_drain(n, reason, when)
-        elif waiting.pop(n, None) is None:
+        elif was_out:
             fleet.put(in_service[result[n].node])
-        # A node that returns may also leave another no longer the last of its partition.
-        if fleet.places_taken < taken or (not reason and result[n].drained is not None):
-            for other, its_reason in list(waiting.items()):
-                if when < result[other].end and not fleet.refusal(result[other].node):
-                    try_to_drain(other, its_reason, when)
+        # A node frees its place when it returns, and also when its fault becomes conclusive.
+        while was_out and (other := next_with_room(when)) is not None:
+            try_to_drain(other, held_back[other], when)
     return result
 
 

@@ -1,3 +1,5 @@
+import time
+
 from slurm_gpuhealth.fleet.dry_run import would_drain
 from slurm_gpuhealth.model.nodes import NodeState
 from slurm_gpuhealth.policy.dry_run import FAULT_GONE, WOULD_DRAIN, Effect, Spell, going_live, replayed, spells
@@ -50,3 +52,13 @@ def test_only_the_hours_and_jobs_of_the_period_count():
     whole, late = (would_drain([spell], since, 8, faults, jobs) for since in (0, 4 * HOUR))
     assert (whole.gpu_hours_out, whole.jobs_hit, whole.jobs_kept_off, whole.job_gpu_hours) == (72, [0], [2, 5], 8)
     assert (late.gpu_hours_out, late.jobs_hit, late.jobs_kept_off, late.job_gpu_hours) == (48, [], [5], 4)
+
+
+def test_ten_thousand_nodes_that_all_fail_take_seconds():
+    nodes, began = fleet([f"n{n:05}" for n in range(10_000)]), time.process_time()
+    all_spells = [Spell(name, ((n, DOUBT),), 20_000 + n) for n, name in enumerate(nodes)]
+    drained = [spell.drained for spell in replayed(all_spells, nodes.values(), lambda name: "10%")]
+    assert drained == [*range(1000), *range(20_000, 29_000)]
+    found = going_live(dict.fromkeys(nodes, DOUBT), nodes, lambda name: "50%")
+    assert sum(forecast.effect is Effect.DRAINS for forecast in found.values()) == 5000
+    assert time.process_time() - began < 30
