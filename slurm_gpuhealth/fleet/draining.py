@@ -9,7 +9,7 @@ from typing import NamedTuple
 from slurm_gpuhealth.config.nodelist import NodeList
 from slurm_gpuhealth.fleet.selection import fold
 from slurm_gpuhealth.model.nodes import NodeState
-from slurm_gpuhealth.slurm.client import FIELD, ON_A_NODE, RECORD, Slurm
+from slurm_gpuhealth.slurm.client import FIELD, ON_A_NODE, RECORD, Slurm, gpus_in, output_format
 
 _LONGEST_LIST = 50_000  # Linux takes 128 KB in one argument
 
@@ -30,26 +30,25 @@ def _records(text: str, fields: int) -> list[list[str]]:
     return [record for record in records if len(record) == fields]
 
 
-def _gpus(gres: str) -> int:
-    return sum(map(int, re.findall(r"(?:^|,)gpu(?::[^:,]+)*:([0-9]+)(?=$|,)", re.sub(r"\([^)]*\)", "", gres))))
+
 
 
 def waiting(slurm: Slurm, nodes: Sequence[NodeState]) -> dict[str, Waiting]:
-    """This takes two calls, and none if there are no such nodes."""
+    """Return the jobs and the idle GPUs of each node. This takes two Slurm calls, or none if `nodes` is empty."""
     if not nodes:
         return {}
     names, jobs = fold(node.name for node in nodes), {node.name: list[AwaitedJob]() for node in nodes}
     fits = len(names) < _LONGEST_LIST
-    columns = f"JobArrayID:{FIELD},UserName:{FIELD},EndTime:{FIELD},NodeList:{RECORD}"
+    columns = output_format("JobArrayID", "UserName", "EndTime", "NodeList")
     only = ("-w", names) if fits else ()
     listed = slurm.call("squeue", "--local", "-a", "-h", *only, "-t", ",".join(ON_A_NODE), "-O", columns)
     for job, user, end, on in _records(listed, 4):
         for name in jobs.keys() & set(NodeList(on).names() if on else ()):
             jobs[name].append(AwaitedJob(job, user, int(end) if end.isdecimal() else None))
     only = ("-n", names) if fits else ()
-    columns = f"NodeList:{FIELD},Gres:{FIELD},GresUsed:{RECORD}"
+    columns = output_format("NodeList", "Gres", "GresUsed")
     listed = slurm.call("sinfo", "--local", "-a", "-h", "-e", *only, "-O", columns)
-    idle = {name: _gpus(gres) - _gpus(used) for on, gres, used in _records(listed, 3) for name in NodeList(on).names()}
+    idle = {name: gpus_in(gres) - gpus_in(used) for on, gres, used in _records(listed, 3) for name in NodeList(on).names()}
     return {
         node.name: Waiting(
             sorted(jobs[node.name], key=lambda job: (job.ends is None, job.ends), reverse=True),

@@ -1,4 +1,9 @@
-"""Slurm's commands, and the parsing of what they print."""
+"""Slurm's commands, and the parsing of what they print.
+
+The calls differ greatly in what they cost the controller. `sinfo -n NODE` fetches one node, and `squeue -j JOB` one
+job. Any other `sinfo`, and `scontrol show node`, fetch every node, and any other `squeue` fetches every job. Slurm has
+no call that counts drained nodes or waiting jobs without sending them all.
+"""
 
 from __future__ import annotations
 
@@ -33,13 +38,18 @@ _NODE_FIELDS = ("NodeList", "StateComplete", "PartitionName", "Gres", "TimeStamp
 _FIRST_WITH_TIMERS = "23.02"
 
 
+def _without_brackets(gres: str) -> str:
+    return re.sub(r"\([^)]*\)", "", gres.strip())
+
+
 def gpus_in(gres: str) -> int:
-    return sum(map(int, re.findall(r"(?:^|,)gpu(?::[^:,(]+)*:([0-9]+)(?=$|[,(])", gres.strip())))
+    """Count the GPUs in a Gres or GresUsed list. GresUsed can show GPUs without a type as gpu:(null):2(IDX:0,3)."""
+    return sum(map(int, re.findall(r"(?:^|,)gpu(?::[^:,(]*)*:([0-9]+)(?=$|[,(])", _without_brackets(gres))))
 
 
 def _any_in_use(gres_used: str) -> bool:
     """Read a list such as gpu:h100:2(IDX:0,3),shard:0."""
-    return bool(re.search(r":[1-9][0-9]*[KMGTP]?(?=$|,)", re.sub(r"\([^)]*\)", "", gres_used.strip())))
+    return bool(re.search(r":[1-9][0-9]*[KMGTP]?(?=$|,)", _without_brackets(gres_used)))
 
 
 def _features(text: str) -> tuple[str, ...]:
@@ -132,7 +142,8 @@ def wants_nodes(reasons: Iterable[str]) -> bool:
     return any(re.search(r"(^|,)(Resources|ReqNodeNotAvail|Nodes required)", reason) for reason in reasons)
 
 
-def _columns(*fields: str) -> str:
+def output_format(*fields: str) -> str:
+    """Return the value of -O that makes sinfo or squeue print these fields whole, separated by FIELD and RECORD."""
     return ",".join(f"{field}:{FIELD}" for field in fields[:-1]) + f",{fields[-1]}:{RECORD}"
 
 
@@ -226,7 +237,7 @@ class Slurm:
         """Return one node, at a cost that hardly grows with the cluster. Its resume timer is not read."""
 
         def by_command() -> NodeState:
-            columns = _columns("NodeAddr", "GresUsed", "CPUs", "Memory", "Features", *_NODE_FIELDS)
+            columns = output_format("NodeAddr", "GresUsed", "CPUs", "Memory", "Features", *_NODE_FIELDS)
             state = _parse_listed_node(name, self.call("sinfo", "-n", name, "--local", "-a", "-h", "-O", columns))
             # sinfo says nothing of a node that is unknown, or in no partition.
             return self.shown_node(name) if state is None or may_be_stale(state) else state
@@ -247,7 +258,7 @@ class Slurm:
         Counting the GPUs makes sinfo a third slower.
         """
         features = ("Features",) if self.with_features else ()
-        columns = _columns(*features, *_NODE_FIELDS)
+        columns = output_format(*features, *_NODE_FIELDS)
         command = ("sinfo", "--local", "-a", "-h", "-e", "-O", columns if with_gpus else columns.replace(",Gres:", ""))
         found = self.read(
             ("nodes", *features),

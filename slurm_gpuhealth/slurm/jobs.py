@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from slurm_gpuhealth.config.nodelist import NodeList
 from slurm_gpuhealth.errors import SlurmError
-from slurm_gpuhealth.slurm.client import FIELD, RECORD, Slurm, gpus_in
+from slurm_gpuhealth.slurm.client import FIELD, RECORD, Slurm, gpus_in, output_format
 
 _FIELDS = ("JobID", "JobArrayID", "State", "BatchFlag", "Requeue", "RestartCnt", "NodeList", "admin_comment")
 
@@ -32,7 +32,7 @@ class Jobs:
         return self._read(("job", name), lambda found: JobState(*found) if found else None, lambda: self._list(name))
 
     def _list(self, name: str) -> JobState | None:
-        columns = ",".join(f"{field}:{FIELD}" for field in _FIELDS[:-1]) + f",{_FIELDS[-1]}:{RECORD}"
+        columns = output_format(*_FIELDS)
         try:
             listed = self._call("squeue", "--local", "-a", "-h", "-t", "all", "-j", name, "-O", columns)
         except SlurmError as error:
@@ -60,7 +60,7 @@ class Jobs:
 
     def comment(self, job_id: int) -> str:
         """Return the comment that the job's owner gave it. The id of an array's last task lists the other tasks too."""
-        columns = f"JobID:{FIELD},Comment:{RECORD}"
+        columns = output_format("JobID", "Comment")
         listed = self._call("squeue", "--local", "-a", "-h", "-t", "all", "-j", str(job_id), "-O", columns)
         records = (record.partition(FIELD) for record in listed.split(RECORD))
         return next((comment for number, _, comment in records if number.strip() == str(job_id)), "")

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from slurm_gpuhealth.config.nodelist import NodeList
 from slurm_gpuhealth.errors import SlurmError
 from slurm_gpuhealth.model.reservations import Placement, Reservation
-from slurm_gpuhealth.slurm.client import FIELD, RECORD, Slurm
+from slurm_gpuhealth.slurm.client import FIELD, RECORD, Slurm, output_format
 
 _JOB_FIELDS = (
     *("JobID", "JobArrayID", "State", "RestartCnt", "NodeList", "Reservation"),
@@ -68,7 +68,7 @@ class Reservations:
         return parse(self._call("scontrol", "-o", "show", "reservation"))
 
     def _jobs(self, *selection: str) -> list[Placement]:
-        columns = ",".join(f"{field}:{FIELD}" for field in _JOB_FIELDS[:-1]) + f",{_JOB_FIELDS[-1]}:{RECORD}"
+        columns = output_format(*_JOB_FIELDS)
         return parse_jobs(self._call("squeue", "--local", "-a", "-h", *selection, "-O", columns))
 
     def job(self, job_id: int) -> Placement | None:

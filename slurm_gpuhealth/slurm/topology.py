@@ -1,46 +1,42 @@
-"""Find the block or the leaf switch that Slurm's topology puts a node in."""
+"""Find the block or the leaf switch that Slurm's topology puts a node in.
+
+Of several topologies in topology.yaml, only the default is read.
+"""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 
 from slurm_gpuhealth.config.nodelist import NodeList
 from slurm_gpuhealth.slurm.client import Slurm
 
 
-def parse(text: str, node: str) -> list[tuple[str, str]]:
-    """Return ("block", NAME) or ("switch", NAME) for each leaf of `scontrol show topology` that has the node."""
-    leaves = []
+def _leaves(text: str) -> Iterator[tuple[str, str, NodeList]]:
+    """Yield the kind, name and nodes of each block and leaf switch. Those that only join others are left out."""
     for line in text.splitlines():
         words = dict(re.findall(r"(\w+)=(\S+)", line))
         with suppress(KeyError, ValueError):
-            if "BlockName" in words and node in NodeList(words["Nodes"]):
-                leaves.append(("block", words["BlockName"]))
-            elif words["Level"] == "0" and node in NodeList(words["Nodes"]):
-                leaves.append(("switch", words["SwitchName"]))
-    return leaves
+            if "BlockName" in words:
+                yield "block", words["BlockName"], NodeList(words["Nodes"])
+            elif words["Level"] == "0":
+                yield "switch", words["SwitchName"], NodeList(words["Nodes"])
+
+
+def parse(text: str, node: str) -> list[tuple[str, str]]:
+    """Return ("block", NAME) or ("switch", NAME) for each leaf of `scontrol show topology` that has the node."""
+    return [(kind, name) for kind, name, nodes in _leaves(text) if node in nodes]
 
 
 def blocks(text: str) -> dict[str, list[str]]:
-    """Return the nodes of each block of `scontrol show topology`, leaving out the blocks that join others."""
-    found = {}
-    for line in text.splitlines():
-        words = dict(re.findall(r"(\w+)=(\S+)", line))
-        with suppress(KeyError, ValueError):
-            found[words["BlockName"]] = NodeList(words["Nodes"]).names()
-    return found
+    """Return the nodes of each block of `scontrol show topology`."""
+    return {name: nodes.names() for kind, name, nodes in _leaves(text) if kind == "block"}
 
 
 def leaf_switches(text: str) -> dict[str, list[str]]:
     """Return the nodes of each leaf switch of `scontrol show topology`."""
-    found = {}
-    for line in text.splitlines():
-        words = dict(re.findall(r"(\w+)=(\S+)", line))
-        with suppress(KeyError, ValueError):
-            if words["Level"] == "0":
-                found[words["SwitchName"]] = NodeList(words["Nodes"]).names()
-    return found
+    return {name: nodes.names() for kind, name, nodes in _leaves(text) if kind == "switch"}
 
 
 def shown(slurm: Slurm) -> str:

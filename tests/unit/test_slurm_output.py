@@ -1,8 +1,10 @@
 """What newer Slurm versions print, which the cluster of the other tests cannot show."""
 
+import pytest
+
 from slurm_gpuhealth.errors import SlurmError
 from slurm_gpuhealth.fleet.status import status_of
-from slurm_gpuhealth.slurm.client import parse_node
+from slurm_gpuhealth.slurm.client import gpus_in, parse_node
 from slurm_gpuhealth.slurm.drain import DrainManager
 
 SHOWN = """NodeName=gpu1 Arch=x86_64
@@ -42,3 +44,16 @@ def test_a_resume_timer_is_cancelled_with_the_drain_and_the_drain_does_not_depen
     slurm = RejectsResumeAfter()
     DrainManager(slurm, "gpu1").drain(slurm.node("gpu1"), "gpuhc: x")
     assert slurm.updates == [("ResumeAfter=-1",), ()]
+
+
+@pytest.mark.parametrize(
+    ("gres", "count"),
+    [
+        ("gpu:(null):3(IDX:0-1,5)", 3),
+        ("gpu:a30:4(IDX:0,1-3),gpu:4090:2(IDX:4-5),shard:16", 6),
+        ("gpu:8(S:0-1)", 8),
+        ("(null)", 0),
+    ],
+)
+def test_gpus_are_counted_with_or_without_a_type(gres, count):
+    assert gpus_in(gres) == count
