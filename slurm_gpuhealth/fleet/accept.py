@@ -1,4 +1,8 @@
-"""`gpuhc accept`: take many nodes through a suite and the pair tests together, and keep a record for each."""
+"""`gpuhc accept`: take many nodes through a suite and the pair tests together, and keep a record for each.
+
+A test that did not run is never shown as passed. It is skipped if it does not apply to the node, and otherwise it is
+not run, which leaves the node incomplete. A conclusive failure ends a node's tests.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Send benchmark commands to the workers of many nodes. node/worker/bench.py is the other end."""
+"""Send benchmark commands, called errands, to the workers of many nodes. node/worker/bench.py is the other end.
+
+A node that hears nothing for `load.head_timeout` ends its run by itself, so each must be contacted within that time.
+"""
 
 from __future__ import annotations
 
@@ -65,6 +68,7 @@ class BenchNodes:
         self.dismiss({})
 
     def dismiss(self, last_words: Mapping[str, Message]) -> None:
+        """End every node's run. `last_words` has the results that each node is to store or act on."""
         self._stopping = threading.Event()
         self.send({name: {"kind": "end", **last_words.get(name, {})} for name in list(self._runs)})
 

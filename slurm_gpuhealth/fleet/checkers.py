@@ -1,4 +1,4 @@
-"""Add to a node's status what its Extra field says of its checker. A node that is not protected is never ok."""
+"""Add to a node's status what its Extra field says about its health check. An unprotected node is never ok."""
 
 from __future__ import annotations
 

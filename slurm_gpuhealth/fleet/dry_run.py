@@ -1,4 +1,9 @@
-"""Sum up a dry run for the fleet: what it would have drained, and what drains when it is turned off."""
+"""Sum up a dry run for the fleet: what it would have drained, and what drains when it is turned off.
+
+A dry run repairs nothing, so a node counts as out until a health check no longer saw its fault, or for a fault in the
+kernel log until it rebooted. Recovery usually returns a node sooner. A dry run also starts no `dcgmi diag` and sets no
+DCGM watches, so the summary cannot predict what those will find.
+"""
 
 from __future__ import annotations
 
@@ -94,7 +99,7 @@ def _spells(transport: Transport, archive: Archive, name: str, answer: Record | 
     kinds = ("dry-run", "drain")
     events = sorted((e["time"], kind, e["summary"]) for kind in kinds for e in archive.events(name, -1, kind))
     # Without a forecast, a fault that was not seen to go is taken to last, unless the node is live by now.
-    lasts = answer.get("reason") if answer else events and transport.config.for_node(name).dry_run
+    lasts = answer.get("reason") if answer else events and transport.config.for_nodes_like(name).dry_run
     return dry_run.spells(name, events, now if lasts else None)
 
 
@@ -116,7 +121,7 @@ def summarise(
 
     @cache
     def limit(name: str) -> int | str:
-        return transport.config.for_node(name).fleet.max_drains
+        return transport.config.for_nodes_like(name).fleet.max_drains
 
     # The limit counts the whole fleet, so the nodes that were not asked take part with what the archive has of them.
     spells = [spell for name in fleet for spell in _spells(transport, archive, name, answers.get(name), now)]

@@ -1,4 +1,8 @@
-"""`gpuhc fabric`: all-reduces between pairs of nodes, to name those with a bad network."""
+"""`gpuhc fabric`: all-reduces between pairs of nodes, to name those with a bad network.
+
+Only nodes of the same hardware are paired, and `policy/pairs.py` chooses the pairs. A pair meets at its first node's
+NodeAddr, on one of the ports from `load.port`. PyTorch does not authenticate those connections.
+"""
 
 from __future__ import annotations
 

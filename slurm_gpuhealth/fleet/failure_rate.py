@@ -1,4 +1,8 @@
-"""The fleet's failure rate. Root computes it from the archive, and writes it where job owners can read it."""
+"""The fleet's failure rate. Root computes it from the archive, and writes it where job owners can read it.
+
+It is one rate for all kinds of node. It counts every fault, even one that lets a job finish, and nothing that gpuhc
+does not see, such as a program's crash. Days that a live node spent in an earlier dry run make the rate too low.
+"""
 
 from __future__ import annotations
 

@@ -92,7 +92,7 @@ class NodeChange:
         return next((one.progress for one in shown if one.id == self._shared.change.id), None)
 
     def survey(self) -> None:
-        """Ask how far the node is, and change nothing. One that is in the middle of the change may well not answer."""
+        """Ask for the node's progress, and change nothing. A node in the middle of the change may not answer."""
         progress = self._progress_in_reason()
         is_under_way = progress not in (None, Progress.FAILED)
         try:

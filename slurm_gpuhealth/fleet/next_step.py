@@ -15,7 +15,7 @@ from slurm_gpuhealth.policy.ownership import nobody_else_at_work
 NODE = "{node}"
 _REBOOT = {"REBOOT_REQUESTED", "REBOOT_ISSUED"}
 
-# What to see to first, by a fault's tag. No reset or reboot cures these.
+# What to do first, by a fault's tag. No reset or reboot fixes these.
 _CAUSES = {
     ("hot", "slowdown"): "check the cooling and the power supply of {part}",
     ("slow", "under-load"): "check the cooling and the power limit of {part}",

@@ -1,4 +1,7 @@
-"""Nodes that power saving has switched off. They have nothing new to tell, so they are no error."""
+"""Nodes that power saving has switched off. They are not contacted, and the archive answers for them.
+
+Jobs that ended between a node's last fetch and its power-down are missing until the node is up again.
+"""
 
 from __future__ import annotations
 

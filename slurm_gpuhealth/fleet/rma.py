@@ -1,4 +1,9 @@
-"""Write what a vendor asks for before replacing a GPU."""
+"""Write what a vendor asks for before replacing a GPU.
+
+summary.txt, timeline.txt, xid.txt and rma.json come from the archive, so they are written even for a node that is down.
+The diag output and the bug report come from the node. Over srun with ConstrainDevices=yes, nvidia-bug-report.sh is
+denied the GPUs, so its nvidia-smi parts are missing.
+"""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ USE_SSH = 'set transport.kind = "ssh"'
 
 
 class Blocked(Unreachable):
-    """The site's set-up keeps srun from a node, so trying again is of no use."""
+    """The site's set-up keeps srun from a node, so trying again cannot help."""
 
     def __init__(self, cause: str, fix: str) -> None:
         super().__init__(f"{cause}; {fix}")

@@ -1,4 +1,7 @@
-"""Run a command on one node with ClusterShell's ssh worker, and read its output as it comes."""
+"""Run a command on one node with ClusterShell's ssh worker, and read its output as it comes.
+
+clush.conf is not read. The node is addressed by its Slurm NodeName, and the login shell must be a POSIX one.
+"""
 
 from __future__ import annotations
 

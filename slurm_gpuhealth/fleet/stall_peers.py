@@ -1,7 +1,7 @@
 """Ask a job's nodes about it, for the node that examines a stall. Usage: stall_peers CONFIG NODES REQUEST first|all.
 
 It prints the answers by node as JSON. With "first" it asks the nodes in turn, and stops at the first that answers.
-This is a program of its own, since the code of a node does not import that of a head node.
+This is a program of its own, because node code may not import head node code.
 """
 
 from __future__ import annotations

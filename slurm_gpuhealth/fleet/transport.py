@@ -1,4 +1,9 @@
-"""Reach a node's agent with `srun --no-allocate`, which works on a drained node, or with ssh."""
+"""Reach a node's agent with `srun --no-allocate`, which works on a drained node, or with ssh.
+
+The agent only stores a request. Under srun it cannot start the worker: with ConstrainDevices=yes a step is denied the
+GPUs, and with proctrack/cgroup its children die with it. So the Prolog of the next srun, which follows the progress,
+starts the worker. Over ssh no Prolog runs, and the agent starts the worker itself.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Estimate a job's MTBF, checkpoint interval and spare nodes from failure rates. Times are in seconds."""
+"""Estimate a job's MTBF, checkpoint interval and spare nodes from failure rates. Times are in seconds.
+
+A job's MTBF is 1 / (nodes * a node's failure rate). The rate is the fleet's own once it has had ENOUGH failures. Until
+then it is the published rate, moved to the nearer end of the fleet's confidence interval if it lies outside that.
+Real failures come in bursts, so a large job needs more spares than this model gives; benchmarks/spares.py measures it.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +17,7 @@ DAY = 86400
 # With fewer failures than this, the ends of a 95% interval lie about a factor of 4 or more apart.
 ENOUGH = 10
 # Failures per 1,000 node-days of Meta's RSC-1: Kokolis et al., HPCA 2025, arXiv 2410.21680.
+# Its nodes have eight A100s. Their RSC-2 had 2.34, so this is only a rough guide.
 PUBLISHED_RATE = 6.5
 # The mean time out of service in StepFun's InfiniteHBD trace, arXiv 2502.03885; benchmarks/spares.py counts it.
 PUBLISHED_RECOVERY = 6.1 * DAY
@@ -94,7 +100,7 @@ def advise(job: Job, fleet: FleetRate | None, confidence: float) -> Advice:
 
 
 def pool(job: Job, fleet: FleetRate | None, confidence: float, serves: int, block_size: int | None) -> Pool:
-    """Size the pool for that many nodes. It goes by the nodes' failures, since a job's own MTBF counts others too."""
+    """Size the pool for that many nodes. A job's own MTBF is ignored, since it also counts program crashes."""
     size = min(block_size or serves, serves)
     each = poisson.quantile(_recovery(job, fleet)[0] / _mtbf(size, fleet, confidence).seconds, confidence)
     # A spare serves only its own block.

@@ -1,4 +1,9 @@
-"""Decide whether a node has failed together with others, and through what."""
+"""Decide whether a node has failed together with others, and what they have in common.
+
+Nodes have a common cause if they show the same fault within TOGETHER seconds and share a scope, such as a job or a
+switch. The first of _RULES that applies names the cause. All NVLink errors count as one fault, together with the fault
+that set them off. The thresholds are judgements, and no real fleet's history has tested them.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +17,7 @@ from slurm_gpuhealth.model.value import NamedTuple
 TOGETHER = 600  # seconds between faults that can have one cause
 DAY = 86400
 
-# Nothing outside a GPU, or the host, damages its memory.
+# Faults that are always the node's own, such as errors in the memory of a GPU or of the host.
 _OWN = frozenset({"ecc", "remap", "sram", "pages", "unrepairable", "mce", "drive", "amdgpu", "adopted", "unkillable"})
 _OWN |= {f"xid{code}" for code in (48, 63, 64, 92, 94, 95, 140, 171, 172)}
 # What a GPU shows when a link fails anywhere among its peers, and what it shows when the failure is its own.
@@ -62,8 +67,7 @@ def can_be_shared(finding: Finding) -> bool:
 def is_news(event: Event) -> bool:
     """Whether the event is a failure that other nodes may have too.
 
-    That is a fault, one that the fleet limit held back,
-    or one that was taken up from a reason.
+    That is a recorded fault, a fault that the fleet limit held back, or a fault that was rebuilt from a reason.
     """
     if not event.finding:
         return event.kind == "rebuild"

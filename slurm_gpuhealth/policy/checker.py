@@ -1,4 +1,4 @@
-"""What a node's checker says of itself in the Extra field, so that one call to Slurm shows who is not protected."""
+"""What a node's health check reports in the Extra field, so that one Slurm call shows the unprotected nodes."""
 
 from __future__ import annotations
 

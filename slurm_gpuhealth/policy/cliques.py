@@ -1,4 +1,4 @@
-"""Each node shows its NVLink clique in its Extra field, so that a head node can hold it against its block's."""
+"""Each node shows its NVLink clique in its Extra field, so that a head node can compare it with its block's."""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ Limits = Callable[[str], int | str]  # each node's fleet.max_drains
 
 
 class Spell(NamedTuple):
-    """A time for which a node in a dry run had a fault."""
+    """A period during which a node in a dry run had a fault."""
 
     node: str
     reasons: tuple[tuple[float, str], ...]  # each reason that it would have had, and from when

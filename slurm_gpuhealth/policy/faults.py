@@ -19,7 +19,7 @@ def is_of_the_gpus(fault: Finding) -> bool:
 
 
 def brought_out_by(failure: Finding, tests: UnderTest) -> Finding:
-    """A GPU fault that appears under test, such as an XID, may show under no other. So it owes those tests."""
+    """A GPU fault that appears under a test, such as an XID, may show only there. So that test must pass again."""
     names_its_test = failure.tests or proof.showed_under_load([failure]) or failure.tag == pairs.CHECK
     if names_its_test or not is_of_the_gpus(failure):
         return failure
@@ -37,7 +37,7 @@ def as_symptom(failure: Finding, faults: Iterable[Finding]) -> Finding:
 def merged(known: Finding, failure: Finding, *, is_new_event: bool) -> Finding:
     """Join two sightings of one fault, so that it owes all that either owes.
 
-    A person's word on a fault stands until it happens again, which a mere second reading of it does not show.
+    A fault that an administrator has accepted stays accepted until it happens again. Reading it again does not count.
     """
     is_of_a_new_gpu = bool(known.gpu and failure.gpu and failure.gpu.uuid and known.gpu.uuid != failure.gpu.uuid)
     is_graver = failure.remedy.rank > known.remedy.rank

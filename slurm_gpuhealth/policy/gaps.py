@@ -1,4 +1,15 @@
-"""The life of a gap test, which is a job that tests a node in service, and the choice of a test that fits its time."""
+"""The life of a gap test, which is a job that tests a node in service, and the choice of a test that fits its time.
+
+Each stage is stored before its step is taken, so a process can be killed at any point. Only RUNNING can store a pass.
+
+| Stage      | Goes to                                                                                    |
+|------------|--------------------------------------------------------------------------------------------|
+| NONE       | SUBMITTING, when a test is due                                                             |
+| SUBMITTING | QUEUED, once the held job's id is stored; NONE after a crash, when it is cancelled by name |
+| QUEUED     | RUNNING, once the job has chosen its test; ENDING if cancelled; NONE if Slurm drops it     |
+| RUNNING    | ENDING, with a result or if cancelled; NONE if it is preempted or killed                   |
+| ENDING     | NONE, once Slurm no longer has the job                                                     |
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,10 @@
 """What an unattended node does next: test, climb to the next repair, wait for a person, or hold.
 
 Every attempt that ends uses up a rung or a retry, so the ladder always ends.
+
+It starts with the repair that the fault calls for, and tests after each repair. A failed test or repair moves it one
+rung up: retest, reset, reboot, the site's repair, and then a hold. A node with only circumstantial faults is never
+held. It waits, and keeps its place under the fleet limit.
 """
 
 from __future__ import annotations

@@ -1,4 +1,12 @@
-"""What checkpoints and failures cost a job, as docs/advise.md derives it. All times are in seconds."""
+"""What checkpoints and failures cost a job. All times are in seconds.
+
+Let C be the cost of a checkpoint, R that of a restart, M the MTBF, and T the work between two checkpoints. With
+failures at a constant rate, one interval takes W = M * exp(R/M) * (exp((T+C)/M) - 1) on average, and the lost share is
+1 - T/W. Checkpoints take C/W, restarts 1 - exp(-R/M), and the rest is work done again.
+
+Young and Daly's T = sqrt(2*C*M) minimises the first-order loss C/T + (T/2 + R)/M, which holds while C and R are small
+compared with M.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""What a node's past incidents mean for its present one."""
+"""What a node's past incidents mean for its present one.
+
+An offence is an incident with a conclusive hardware fault. It belongs to the GPUs that it blames, by UUID, so a
+replaced GPU or a cloud node's new machine starts with none.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +45,7 @@ def is_offence(incident: Incident) -> bool:
 
 
 def _is_of_the_same_gpu(one: Finding, other: Finding) -> bool:
-    """Faults of no one GPU count together. A fault that was rebuilt from a reason has only its GPU's number."""
+    """Faults that name no GPU count together. A fault that was rebuilt from a reason has only its GPU's number."""
     if not one.gpu or not other.gpu:
         return one.gpu == other.gpu
     if one.gpu.uuid and other.gpu.uuid:
@@ -50,7 +54,7 @@ def _is_of_the_same_gpu(one: Finding, other: Finding) -> bool:
 
 
 def _blamed(incident: Incident) -> list[Finding]:
-    """The faults that count. Where one is a GPU's own XID, what other GPUs merely ask for because of it does not."""
+    """Return the faults that count. Symptoms, such as other GPUs' requests for a reset, count only if alone."""
     counted = list(filter(_counts, incident.faults))
     return [fault for fault in counted if fault.tag not in causes.SYMPTOMS] or counted
 

@@ -20,7 +20,7 @@ def next_turn(node: str, after: float, period: float) -> float:
 
 
 def backoff(node: str, tries: int, first: float, longest: float) -> float:
-    """Return the pause after that many tries in vain. It doubles each time, and a node waits half of it to all."""
+    """Return the pause after that many failed tries. It doubles each time, and each node waits 50% to 100% of it."""
     return min(first * 2.0 ** min(tries - 1, 32), longest) * (1 + position(node)) / 2
 
 

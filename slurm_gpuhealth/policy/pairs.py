@@ -1,6 +1,10 @@
 """Name the nodes with a bad network from all-reduces between pairs.
 
 First all nodes run in pairs, at once. Then each node of a pair that failed runs with a node that passed.
+
+A pair falls short if it hangs, gets a wrong sum, or is `speed.warn` below the upper quartile of the pairs. A node is
+blamed only if it falls short with two partners. Nobody is blamed if every pair fails, or if nodes that had passed fail
+too. A single pair, or pairs that are all equally slow, pass, because there is nothing to compare them with.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""Judge from a node's traffic whether a job's GPUs have stopped working, against what that job did before."""
+"""Judge from a node's traffic whether a job's GPUs have stopped working, against what that job did before.
+
+When one rank stops, the others wait for it in a collective. Their GPUs then spin: they show full utilisation, and move
+no data. The limits below have not been tried on a real hang. A stall in which no GPU spins is not seen.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,7 @@ _MEMORY_SHARE, _MEMORY_NOISE = 0.05, 0.1
 _LINK_SHARE, _LINK_NOISE = 0.001, 1
 _ARITHMETIC_NOISE = 0.5
 _POWER_SHARE = 0.8
-_BEYOND_A_PAUSE = 1.5
+_BEYOND_A_PAUSE = 1.5  # a stall must last this many times the longest pause from which the job came back
 
 
 class Progress(NamedTuple):

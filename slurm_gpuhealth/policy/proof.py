@@ -1,4 +1,9 @@
-"""What clears each fault, and what counts as proof that a node is healthy."""
+"""What clears each fault, and what counts as proof that a node is healthy.
+
+A fault owes the test that found it: the same diag test at that level or above, the same load test, or the same host
+check. Only a person can clear a fault that no test of ours covers. A repair or a reboot clears nothing, and a skipped
+test is not a pass.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Recognise a job that provokes faults: one after which they follow, on different GPUs, run after run."""
+"""Recognise a job that provokes faults on healthy GPUs.
+
+A job is named if RUNS of its runs within a day were followed by the same XID, on different GPUs or on several nodes at
+once. Requeues count as runs, and so do new jobs with the same user and name.
+"""
 
 from __future__ import annotations
 
@@ -50,7 +54,7 @@ def provoked_code(own: Sighting, others: Sequence[Sighting]) -> str | None:
 
 
 def as_a_cause(own: Sighting, others: Sequence[Sighting], code: str) -> Cause | None:
-    """Lay this fault to the job that provokes it, unless the same GPU had it before, and so may be bad as well."""
+    """Blame the job for this fault, unless the same GPU had it before, and so may be bad as well."""
     same_work = [one for one in others if one.work == own.work and one.run != own.run]
     if any(one.gpu == own.gpu for one in same_work):
         return None

@@ -4,6 +4,9 @@
 
 `sinfo -R` shows only the first 20 characters, so the essentials come first. WHAT is only one of the faults. The debts
 are whatever else must be cleared, which a node that loses its store would otherwise forget.
+
+One debt is not recorded: that an XID came under a diag of level 3 or below. On a node that has lost its store, a lower
+--level clears such an XID.
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
 """What a node tells the others of its recent faults, through Slurm, so that they can find a common cause.
 
-They stand in the key `gpuhc_faults` of its Extra field, newest last, each in the form of a URL's query.
+They are kept in the key `gpuhc_faults` of its Extra field, newest last, each in the form of a URL's query.
+They hold fault codes, job ids and what the nodes share, but no user name or job name, since anyone can read the field.
 """
 
 from __future__ import annotations

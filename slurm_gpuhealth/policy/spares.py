@@ -2,6 +2,14 @@
 
 A replacement is a reservation of the job's old nodes and the spares that it needs. Its name and its nodes are the whole
 record. The next step follows from what Slurm shows, so any node can take it, at any time and more than once.
+
+1. The faulty node reserves the job's nodes and a spare, and requeues the job. Slurm refuses a second reservation of the
+   same name, so only one node does this.
+2. Once the old run has ended, the job is moved into the reservation, and Slurm starts it.
+3. The running job is moved back into the reservation that it had, or into none.
+4. The failed node takes the spare's place in the pool, and the reservation is deleted.
+
+If the faulty node dies between reserving and requeueing, nobody requeues the job, and Slurm purges the reservation.
 """
 
 from __future__ import annotations
@@ -130,6 +138,7 @@ def _spares_for(
 
 
 def _most_like(cluster: Cluster, lost: str, free: Collection[str]) -> str | None:
+    """Choose a spare in the lost node's block with enough GPUs. Prefer the same features, and then the same switch."""
     old = cluster.nodes.get(lost) or NodeState(lost, frozenset())
 
     def distance(name: str) -> tuple[bool, bool, int, str]:

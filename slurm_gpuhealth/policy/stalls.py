@@ -1,6 +1,10 @@
 """Decide from all of a job's nodes whether it has stalled, and what is then done.
 
 A node whose GPUs wait cannot see the rank that saves, evaluates or compiles on another node.
+
+So every node is asked twice, `gap` seconds apart, and any GPU traffic, file I/O or CPU work on any of them clears the
+job. A stuck rank that loops on the CPU is therefore not seen. Nothing contacts the job itself before that is settled,
+because NCCL's diagnostic port has crashed healthy jobs.
 """
 
 from __future__ import annotations

@@ -52,7 +52,7 @@ def faults_found(incident: Incident, failures: Sequence[Finding], boot_id: str, 
             known[fault.key] = faults.merged(known[fault.key], fault, is_new_event=is_new_event)
         elif len(known) < MAX_FAULTS or faults.owes_more_than_usual(fault):
             known[fault.key] = fault._replace(seq=None)
-        # A fault of no one GPU is laid to them all, so that a new machine does not inherit it.
+        # A fault that names no GPU is blamed on all of them, so that a new machine does not inherit it.
         blamed += [fault.gpu.uuid] if fault.gpu and fault.gpu.uuid else [] if incident.hardware else uuids
     earlier = incident.recent if incident.boot_id == boot_id else ()
     return incident._replace(
@@ -196,7 +196,7 @@ def held_by_us(incident: Incident, new: Iterable[Hold], now: float) -> Incident:
 
 
 def released(incident: Incident, ended: Collection[Hold]) -> Incident:
-    """A person has ended these holds. That is their word on the faults that no test of ours can see."""
+    """A person has ended these holds. That clears the faults that no test of ours can see."""
     present = holds.of(incident)
     accepted = [
         fault for fault in proof.faults_of(incident) if set(holds.needed_by([fault])) & set(ended) & set(present)

@@ -2,6 +2,8 @@
 
 A pyslurm that fails or hangs looks the same as a controller that does. So the commands are run while pyslurm is still
 trying, and pyslurm is given up only if they get a prompt answer and it gets none.
+
+Each read starts a Python, which makes it about ten times slower than the command. All changes use the commands.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""Put back the GPU settings that a repair loses: persistence mode, the power limit and the compute mode."""
+"""Put back the GPU settings that a repair loses: persistence mode, the power limit and the compute mode.
+
+NVML cannot read locked clocks, so a site must set those again in `recovery.after_repair`.
+"""
 
 from __future__ import annotations
 

@@ -20,7 +20,7 @@ from slurm_gpuhealth.node.runtime.task_main import run_task
 
 LOCK = "reset"  # the worker and the programs that it runs hold it while something is stopped
 TIME = 900
-_PAUSES = (2, 5, 10, 30, 60, 60, 120, 300, 600, 1800)
+_PAUSES = (2, 5, 10, 30, 60, 60, 120, 300, 600, 1800)  # between tries to start slurmd; about 50 minutes in all
 
 
 def start_again(node: Node, deadline: Deadline, *, with_slurmd: bool = True) -> str | None:

@@ -1,7 +1,7 @@
 """The worker's part in `gpuhc bench`, `gpuhc fabric` and `gpuhc accept`.
 
-The node is drained, and runs the errands that the head node leaves one by one. Unless they find a fault, it is
-left as it was: also when the head node falls silent.
+The node is drained, and runs the commands (errands) that the head node sends, one by one. Unless they find a fault, the
+node then returns to the state that it had, even if the head node stops answering.
 """
 
 from __future__ import annotations
@@ -51,7 +51,7 @@ class _Service:
         self._errand: Errand = {}
         self._load: Load | None = None
         self._found: list[Finding] = []  # by the last load tests
-        self._seen: list[Finding] = []  # besides
+        self._seen: list[Finding] = []  # by the checks and the diag
         self._known = {fault.key for fault in self._faults()}
         self._gpus: Sequence[GpuReading] = ()
         self._command = "bench"
@@ -67,7 +67,7 @@ class _Service:
         return [*self._found, *{f.key: f for f in (*new, *self._seen) if f.key not in keys}.values()]
 
     def _record(self, seen: Observation) -> None:
-        """Record the findings, but for the circumstantial failures, which drain only if the head node says so."""
+        """Record the findings, except circumstantial failures, which drain only if the head node says so."""
         self._seen += [
             finding for finding in seen.findings if finding.seq is not None and finding.status is Status.FAILURE
         ]

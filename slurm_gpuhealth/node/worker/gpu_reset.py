@@ -1,4 +1,10 @@
-"""Release the GPUs from what holds them open, and reset them."""
+"""Release the GPUs from what holds them open, and reset them.
+
+The driver refuses a reset while anything has a GPU open. So the units of `recovery.stop_services` are stopped, then
+nvidia_drm is unloaded, and slurmd is stopped if only Slurm still holds the GPUs. With AutoDetect=nvml, slurmd holds
+them on Slurm 23.02 to 25.05. slurmd is stopped only through systemd. Slurm may mark the node DOWN meanwhile; the drain
+stays, and the RESUME clears both.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,9 @@
 
 The run then goes on as any requalification does. It uses the usual step names, which release 0.1 can read. The hooks
 keep off the GPUs during `site-repair`, in which the command runs, and during `reboot`.
+
+The hold in Slurm says that the command has begun before it does, and ends only after the command has succeeded and any
+reboot is over. So a node that is killed at any step, or loses its store, stays out and does not run the command again.
 """
 
 from __future__ import annotations

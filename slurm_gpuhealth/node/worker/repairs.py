@@ -73,7 +73,7 @@ def make_ready(active: ActiveRun, repair: Remedy) -> tuple[tuple[str, int], ...]
     gpus = gpu_settings.read(node, _SETTINGS_WAIT)
     settings, answered = gpu_settings.remember(node, gpus), {gpu.gpu.pci for gpu in gpus if gpu.settings}
     if node.config.recovery.after_repair:
-        # The debt is in the store and in the reason before the site's command stops anything.
+        # Record in the store and in the reason that after_repair must run, before before_repair stops anything.
         with active.manager() as manager:
             manager.update(transitions.after_repair_owed(manager.open_or_new(), owed=True))
         active.repair_begun = repair

@@ -1,6 +1,15 @@
 """The worker: it walks one request through drain, repair, tests and RESUME.
 
 Each step is stored before it is taken, and can be taken again, so a new worker goes on where one died.
+
+| Step                       | Does                                                                         |
+|----------------------------|------------------------------------------------------------------------------|
+| queued                     | Ends the holds that the request may end, opens the incident, and drains      |
+| prepare                    | Waits for the jobs to end, and chooses the repair                            |
+| reset, reboot, site-repair | Repairs, and puts back what the repair changed                               |
+| test                       | Runs the tests, and asks `gate.why_not_proven` whether they clear each fault |
+| resume                     | Reads the kernel log and Slurm once more, and calls `return_to_service`      |
+| serve                      | Replaces the last three for bench, fabric and accept                         |
 """
 
 from __future__ import annotations
