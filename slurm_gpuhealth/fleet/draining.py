@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -30,9 +29,6 @@ def _records(text: str, fields: int) -> list[list[str]]:
     return [record for record in records if len(record) == fields]
 
 
-
-
-
 def waiting(slurm: Slurm, nodes: Sequence[NodeState]) -> dict[str, Waiting]:
     """Return the jobs and the idle GPUs of each node. This takes two Slurm calls, or none if `nodes` is empty."""
     if not nodes:
@@ -48,7 +44,9 @@ def waiting(slurm: Slurm, nodes: Sequence[NodeState]) -> dict[str, Waiting]:
     only = ("-n", names) if fits else ()
     columns = output_format("NodeList", "Gres", "GresUsed")
     listed = slurm.call("sinfo", "--local", "-a", "-h", "-e", *only, "-O", columns)
-    idle = {name: gpus_in(gres) - gpus_in(used) for on, gres, used in _records(listed, 3) for name in NodeList(on).names()}
+    idle = {
+        name: gpus_in(gres) - gpus_in(used) for on, gres, used in _records(listed, 3) for name in NodeList(on).names()
+    }
     return {
         node.name: Waiting(
             sorted(jobs[node.name], key=lambda job: (job.ends is None, job.ends), reverse=True),

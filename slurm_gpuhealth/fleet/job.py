@@ -68,7 +68,7 @@ def _judged(node: str, record: Mapping[str, Any]) -> OnNode:
         verdict = Blame.APPLICATION if cause_of(finding.tag) == "program" else Blame.UNKNOWN
         summary = f"{verdict}: {in_full(finding)}"
     elif record.get("cut_off"):
-        verdict, summary = Blame.UNKNOWN, f"unknown: {node} went down under the job"
+        verdict, summary = Blame.UNKNOWN, f"unknown: {node} went down while the job was running"
     elif not record.get("looked", True):
         verdict, summary = Blame.UNKNOWN, f"unknown: the checks of {node} were paused, or could not run"
     elif set((record.get("output") or {}).get("signs", ())) == {"cuda-program"}:

@@ -53,7 +53,7 @@ def select(slurm: Slurm, lists: Sequence[str], partition: str | None = None) -> 
 
 def select_from(known: Mapping[str, NodeState], names: Sequence[str] | None, partition: str | None) -> list[NodeState]:
     if unknown := [name for name in names or () if name not in known]:
-        raise UsageError(f"no partition of Slurm has {one_line(fold(unknown[:1000]), 120)}; sinfo -N lists the nodes")
+        raise UsageError(f"no Slurm partition contains {one_line(fold(unknown[:1000]), 120)}; sinfo -N lists the nodes")
     chosen = [known[name] for name in names or sorted(known)]
     if partition is None:
         return chosen

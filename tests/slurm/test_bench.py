@@ -131,7 +131,7 @@ def test_a_site_without_dcgm_requalifies_with_the_real_probe_and_not_without_it(
             gpu.name = "NVIDIA CPU"  # which has no datasheet
     use_real_torch(cluster["node01"])
     cluster.configure(paths={"dcgmi": "/nonexistent"}, dcgm={"health": False}, recovery={"diag_level": 0})
-    assert "load.tests must have the probe" in helpers.requalify(cluster, "node01")["node01"]["why"]
+    assert "load.tests must include the probe" in helpers.requalify(cluster, "node01")["node01"]["why"]
     cluster.configure(load={"tests": ["probe"], "duration": "1s"}, speed={"warn": "99%", "fail": "99%"})
     assert helpers.result(cluster) == "resumed"
     assert not cluster["node01"].calls("dcgmi") and helpers.events(cluster, "test")[0] == "probe"

@@ -200,7 +200,7 @@ def test_records_outlast_a_missing_directory_and_a_crash_and_go_when_they_are_ol
     (sandbox.dir / "records").mkdir(0o755)
     sandbox.hook("healthcheck", "node01")
     records(sandbox, 7)
-    assert sandbox.gpuhc("job", "7").stdout.startswith("Job 7: unknown: node01 went down under the job")
+    assert sandbox.gpuhc("job", "7").stdout.startswith("Job 7: unknown: node01 went down while the job was running")
     sandbox.configure(jobs={"keep": "1s"})
     sandbox.wait(lambda: sandbox.hook("healthcheck", "node01") and not os.listdir(sandbox.dir / "records"), "pruning")
 

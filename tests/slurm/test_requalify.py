@@ -164,7 +164,7 @@ def test_an_unreachable_node_does_not_hold_up_the_others(make_cluster):
 def test_bad_requests_get_one_line_and_change_nothing(make_cluster):
     cluster = make_cluster(nodes=2)
     for argv, expected in [
-        (["gpuhc", "requalify", "node[01-04]"], "no partition of Slurm has node[03-04]"),
+        (["gpuhc", "requalify", "node[01-04]"], "no Slurm partition contains node[03-04]"),
         (["gpuhc", "requalify", "node[02-01]"], "the range 02-01 runs backwards"),
         (["gpuhc", "requalify", "node[01-02"], "brackets do not match"),
         (["gpuhc", "requalify", "node[1-99999999999]"], "more than 100,000 nodes"),
@@ -173,7 +173,7 @@ def test_bad_requests_get_one_line_and_change_nothing(make_cluster):
         (["gpuhc", "requalify"], "say which nodes"),
         (["gpuhc", "requalify", "--partition", "cpu"], "no partition 'cpu'"),
         (["gpuhc", "requalify", "node01", "--level", "5"], "--level"),
-        (["gpuhc", "drain", "node01", "nodeX", "--reason", "fan"], "no partition of Slurm has nodeX"),
+        (["gpuhc", "drain", "node01", "nodeX", "--reason", "fan"], "no Slurm partition contains nodeX"),
         (["gpuhc", "drain", "node01", "--reason", " "], "--reason is empty"),
         ([*helpers.AS_NOBODY, "gpuhc", "requalify", "node01"], "nobody may not do this"),
         ([*helpers.AS_NOBODY, "gpuhc", "drain", "node01", "--reason", "fan"], "nobody may not do this"),

@@ -197,7 +197,7 @@ def _plan(active: ActiveRun) -> Plan:
         more, seconds, _ = node.recall(memos.BENCH_PLAN) or ((), seconds, ())
         tests = [*tests, *more] or ["probe"]
     if level_of(active) == 0 and "probe" not in tests:
-        raise RunEnded(outcomes.unproven("with recovery.diag_level 0, load.tests must have the probe"))
+        raise RunEnded(outcomes.unproven("with recovery.diag_level 0, load.tests must include the probe"))
     return Plan(tuple(dict.fromkeys(tests)), seconds)
 
 
