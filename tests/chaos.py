@@ -1,5 +1,9 @@
 """A seeded storm on real Slurm, with the promises checked as it goes.
 
+It runs on five nodes, with withholding, gap tests and spares turned on. After every 50 faults it lets the nodes
+recover, and `chaos_audit` checks their records. The seed fixes the choice of faults, and not the moment at which each
+strikes, so two runs of one seed differ.
+
 For a long one: sudo .venv/bin/python -m tests.chaos SEED FAULTS
 """
 
@@ -21,7 +25,7 @@ from tests.chaos_audit import USUAL_LEVEL, Audit
 from tests.slurm.test_spares import reservations, reserve
 
 STORM = 50  # faults between two calms
-# The faults, by their rows in the table of docs/testing.md.
+# The faults, by their rows in the table that a long storm prints.
 ROWS = (
     {"gpu": "A GPU fault", "application_xid": "an application or forged XID"},
     {"kill_worker": "A killed worker", "kill_hook_or_diag": "hook or diag", "kill_cli": "`requalify`"},
@@ -444,7 +448,7 @@ class Chaos:
             after_each_storm()
 
     def table(self):
-        """For docs/testing.md."""
+        """Return how often each fault struck, and the outcome, as Markdown."""
         rows = [f"| {'; '.join(row.values())} | {'; '.join(str(self.done[k]) for k in row)} |" for row in ROWS]
         outcome = f"Nodes resumed {self.resumes} times, and {self.needed_a_person} times one needed a person."
         outcome += f" A GPU was withheld {sum(self.audit(name).withholdings for name in self.healthy)} times."

@@ -15,8 +15,17 @@
 | `level-1 asking`, `level-1 asked` | `gpuhc requalify --level 1` is about to run; it has returned |
 | `storm KIND` | The storm did something that can stop a run, or destroy the result of its test |
 
+A RESUME is accepted only if all of this holds:
+
+- A test has passed since the last RESUME and the last repair, at level 3 or above unless a person asked for level 1.
+- Each fault was followed by a test that began after it and passed, at a level that can see it.
+- Any `gpuhc drain` hold was ended by `gpuhc requalify --force`.
+
+A RESUME that follows placeholders needs no test. Then all uncovered faults must be of one GPU, and no job may get it.
+
 gpuhc holds the node lock from its last look at the kernel log until its RESUME. A fault that strikes in between
-cannot be seen in time. Only such a fault is excused, for that one RESUME, and not if a reason has named its GPU since.
+cannot be seen in time. Such a fault is excused for that one RESUME. So is a failed test whose result the storm may have
+destroyed, as by killing the worker. Neither is excused if a reason has named it since.
 """
 
 import re

@@ -189,7 +189,7 @@ def advice(site=None, ours=None, of_the_node=("gpu", "gpuhc")):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"of_the_node": ["gpu"]}, "in no partition gpuhc"),
+        ({"of_the_node": ["gpu"]}, "not in partition gpuhc"),
         ({"site": {"preempttype": ""}}, "preempts no job"),
         ({"site": {"preempttype": "preempt/qos"}}, "no QOS"),
         ({"site": {"preemptexempttime": "00:10:00"}}, "PreemptExemptTime"),

@@ -54,7 +54,7 @@ def judge(
     name = config.sweep.partition
     if name not in of_the_node or name not in partitions:
         line = f"PartitionName={name} Nodes=ALL Hidden=YES RootOnly=YES PriorityTier=0 PreemptMode=CANCEL"
-        summary = f"this node is in no partition {name}, so it is never swept"
+        summary = f"this node is not in partition {name}, so no gap test can run on it"
         yield advice(_CHECK, summary, f"add to slurm.conf: {line}", Status.FAILURE)
         return
     own, needed = partitions[name], gaps.choices(config, 0)[-1].minutes

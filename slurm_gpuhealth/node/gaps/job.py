@@ -100,7 +100,7 @@ def main(config_file: str, name: str) -> int:
     try:
         _test(node, int(os.environ["SLURM_JOB_ID"]))
     except (LockBusy, SlurmError, StoreError) as error:
-        node.log.write("warning", f"{error}; a later job tries again")
+        node.log.write("warning", f"{error}; a later gap test tries again")
         return 3
     except Exception:
         node.log.crash()

@@ -48,7 +48,7 @@ def _is_sound(findings: Sequence[Finding]) -> bool:
 
 
 def run(node: Node, lock: Lock, choice: Choice, give_up: Callable[[], bool]) -> Observation:
-    """Test until something does not pass, and return all that was found. `lock` has the diag lock."""
+    """Test until something does not pass, and return all that was found. `lock` includes the diag lock."""
     before = _observe(node)
     if not _is_sound(before.findings):
         return before

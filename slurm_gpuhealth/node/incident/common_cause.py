@@ -1,6 +1,10 @@
 """Show this node's failures to the others through Slurm, read theirs, and record a cause that they have in common.
 
 The first node to find a cause announces it for all. It decides that under the fleet's lock, so that only one does.
+
+A node shows each failure as a sighting in its Extra field, and reads all other nodes' with one `sinfo`. It compares
+at once, again after a few seconds, at each health check while `is_undecided`, and before it resumes. A node counts as
+having failed alone if the controller does not answer, if its Extra field holds other text, or in a dry run.
 """
 
 from __future__ import annotations
@@ -66,6 +70,7 @@ def _stands(node: Node, sighting: Sighting) -> bool:
 
 
 def _kept(node: Node, own: Sequence[Sighting]) -> list[Sighting]:
+    """Return the sightings to go on showing: the recent ones, and the newest while the node still has that fault."""
     now = time.time()
     kept = [one for one in own if causes.still_matters(one, now) or (one is own[-1] and _stands(node, one))]
     return kept[-provoking.RUNS :]
@@ -90,7 +95,7 @@ def _event(kind: str, cause: Cause, node: str) -> Event:
 
 
 class _Look:
-    """One comparison of this node's failures with the fleet's."""
+    """One comparison of this node's failures with the fleet's. Hold `cause-look`, since it writes the Extra field."""
 
     def __init__(self, node: Node, *, may_announce: bool) -> None:
         self._node, self._slurm, self._may_announce = node, Slurm.for_node(node), may_announce
@@ -189,7 +194,9 @@ class _Look:
                     if after.hold == before.hold:
                         manager.update(after)
                     else:
-                        manager.update(after, Event("release", "it is no repeat offender, as others failed with it"))
+                        manager.update(
+                            after, Event("release", "it is no repeat offender, as other nodes failed with it")
+                        )
                         manager.sync_drain(manager.read_slurm())
 
 
@@ -211,7 +218,7 @@ def is_undecided(node: Node) -> bool:
 
 
 def decide_now(node: Node) -> None:
-    """Compare once more before the incident closes, or a reboot loses it. After that it would stay an offence."""
+    """Compare once more before the incident closes or a reboot loses it, since it then stays an offence for good."""
     if is_undecided(node):
         with suppress(SlurmError, LockBusy):
             look(node)

@@ -23,7 +23,7 @@ _HEALTHY_WAIT = 0.2
 def _needs_a_slot(node: Node, manager: IncidentManager, failures: Sequence[Finding]) -> bool:
     """Whether this drain counts against fleet.max_drains.
 
-    So does draining a node again, since another may have taken its slot after someone resumed it.
+    It also counts if someone has resumed the node, since another node may have taken its slot since then.
     """
     if node.config.dry_run or is_conclusive(failures):
         return False

@@ -60,7 +60,7 @@ def _doubt(node: Node, checked: float | None, unread: Sequence[Finding]) -> str 
     if checked is None or checked < time.time() - host.uptime():
         return "no health check has run since it booted"
     if checked < time.time() - host.uptime() + node.config.boot_grace:
-        return "its last health check was within boot_grace"
+        return "its last health check ran within boot_grace, when some failures only warn"
     if node.config.file and os.path.getmtime(node.config.file) > checked:
         return "its config has changed since its last health check"
     return f"a check had no result: {unread[0].headline}" if unread else None

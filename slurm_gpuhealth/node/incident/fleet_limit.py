@@ -1,4 +1,8 @@
-"""Take a slot under the fleet limit before draining on circumstantial evidence."""
+"""Take a place under the fleet limit before draining on circumstantial evidence.
+
+A node that cannot count the others does not drain. The limit can still be passed by nodes that were out of service
+for another cause when their circumstantial failure appeared.
+"""
 
 from __future__ import annotations
 
@@ -27,6 +31,7 @@ _TIME = 40
 _KEPT = 2 * 3600  # twice the longest pause
 # A controller that lists one node in time, but not all, is taken for a large and busy one.
 _FLEET_IF_UNREAD = 1000
+_NOT_COUNTED = "not drained, as fleet.max_drains could not be checked"
 
 
 def _why_full(config: Config, nodes: Collection[NodeState]) -> str | None:
@@ -70,7 +75,7 @@ def _downgraded(seen: Observation, why: str) -> Observation:
 
 def _refused(seen: Observation, refusal: _Refusal) -> Observation:
     if not refusal.is_full:
-        return _downgraded(seen, f"no place under the fleet limit: {refusal.why}")
+        return _downgraded(seen, f"{_NOT_COUNTED}: {refusal.why}")
     summary = f"fleet.max_drains ({refusal.limit}) {refusal.why}, so this node is not drained"
     return _downgraded(seen, "over the fleet limit").plus([Finding("fleet_limit", Status.WARNING, summary)])
 
@@ -106,12 +111,12 @@ def within_limit(manager: IncidentManager, node: Node, seen: Observation, deadli
         try:
             whose = owner(manager.read_slurm())
         except SlurmError as error:
-            seen = _downgraded(seen, f"no place under the fleet limit: {error}")
+            seen = _downgraded(seen, f"{_NOT_COUNTED}: {error}")
         else:
             if whose is Owner.OTHER and not manager.incident:
-                seen = _downgraded(seen, "someone else has the node out")
+                seen = _downgraded(seen, "the node is already out of service for someone else's reason")
             elif whose is Owner.NOBODY and (refusal := _take_a_place(node, manager.slurm, held, patience)):
                 if refusal.is_full:
-                    manager.close(Event("close", "it was resumed, and its place under the fleet limit is gone"))
+                    manager.close(Event("close", "someone resumed it, and fleet.max_drains allows no new drain"))
                 seen = _refused(seen, refusal)
         yield seen

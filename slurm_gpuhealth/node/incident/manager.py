@@ -1,4 +1,11 @@
-"""Keep a node's incident, and keep Slurm in step with it. Everything here is done under the node lock."""
+"""Keep a node's incident, and keep Slurm in step with it. Everything here is done under the node lock.
+
+An incident is the record of why a node is out of service, and a node has at most one. A node that has lost its store
+rebuilds it from its reason in Slurm, so a `scontrol` RESUME before then erases it.
+
+Slurm has no compare-and-swap. The state is read just before each write and again after it, but a reason that someone
+writes in the milliseconds between our read and our write is lost.
+"""
 
 from __future__ import annotations
 
@@ -114,7 +121,10 @@ class IncidentManager:
         return list(jobs) if self.incident and incident_id == self.incident.id else []
 
     def record(self, seen: Observation) -> list[Finding]:
-        """Store what was seen together with the log cursor, and return the faults that are new."""
+        """Store what was seen, and return the faults that are new.
+
+        The log cursor moves in the same transaction, so a fault is neither lost nor read twice.
+        """
         node = self._node
         entries: memos.Entries = {}
         findings = list(seen.findings)
@@ -185,7 +195,10 @@ class IncidentManager:
     def _recognised(
         self, failures: tuple[Finding, ...], seen: Observation, entries: memos.Entries
     ) -> tuple[Finding, ...]:
-        """Mark the failures that an override left uncleared. A full reading that finds none ends that."""
+        """Mark the failures that `gpuhc resume` left uncleared, so that they are no new offence.
+
+        They are forgotten once a health check finds no failure.
+        """
         if not (failures or seen.scope == "deep") or not (uncleared := self._node.recall(memos.UNCLEARED)):
             return failures
         if not failures and all(finding.check != "nvml" for finding in seen.findings):
@@ -216,11 +229,10 @@ class IncidentManager:
             return state
         if incidents.needs_rebuild(self.incident, state):
             rebuilt = transitions.rebuilt(self.open_or_new(), state, node.config.recovery)
-            self.update(rebuilt, Event("rebuild", f"taken up from its reason: {state.reason}"))
+            self.update(rebuilt, Event("rebuild", f"rebuilt the incident from the reason: {state.reason}"))
         if node.marks.get(marks.REFUSED) is not None:
-            self.update(
-                transitions.job_refused(self.open_or_new()), Event("refuse", "a job, when that could not be stored")
-            )
+            refusal = Event("refuse", "an earlier job, whose id the Prolog could not store")
+            self.update(transitions.job_refused(self.open_or_new()), refusal)
             if node.store.database.durable:
                 node.marks.clear(marks.REFUSED)
         if self.incident and node.marks.get(marks.UNREPORTED) is not None and incidents.shows(state, PROLOG_ERROR):
@@ -229,7 +241,7 @@ class IncidentManager:
         if self.incident:
             self.update(transitions.reconciled(self.incident, state))
         if self.incident and incidents.decide(self.incident, state) is Action.CLOSE:
-            self.close(Event("close", "it passed, and is no longer drained by gpuhc"))
+            self.close(Event("close", "the node passed its tests, and someone else has resumed or drained it"))
         return state
 
     def end_withholding(self, why: End) -> None:
@@ -244,7 +256,7 @@ class IncidentManager:
         if owner(state) is not Owner.US:
             shown = state._replace(reason=reason)
             rebuilt = transitions.gpu_withheld(transitions.rebuilt(self.open_or_new(), shown, node.config.recovery))
-            self.update(rebuilt, Event("rebuild", f"taken up from its Extra field: {reason}"))
+            self.update(rebuilt, Event("rebuild", f"rebuilt the incident from the Extra field: {reason}"))
         withholding.save(node, isolation.lost(self.open_or_new(), time.time()))
 
     def _cancel_placeholders(self) -> None:
@@ -255,7 +267,11 @@ class IncidentManager:
             withholding.save(self._node, isolation.cleaned_up(current))
 
     def _weigh_slurms_own_reason(self, state: NodeState) -> None:
-        """Slurm may write its reason before gpuhc has seen the fault. It is not ours if it is old, or hides another."""
+        """Decide whether a reason that Slurm wrote itself, such as `Kill task failed`, follows from our fault.
+
+        Slurm may write it before gpuhc has seen the fault. It is not ours if it is much older than the incident, or
+        has replaced someone else's reason. A healthy node asks Slurm only hourly, so it can miss that other reason.
+        """
         node, incident = self._node, self.incident
         if owner(state) is not Owner.OTHER:
             node.marks.clear(marks.OTHERS_REASON)

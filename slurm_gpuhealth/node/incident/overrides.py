@@ -1,4 +1,4 @@
-"""An administrator's word on a node: hold it, pause it, or resume it without a test."""
+"""An administrator's commands for one node: hold it, pause it, or resume it without a test."""
 
 from __future__ import annotations
 
@@ -41,7 +41,8 @@ def hold(node: Node, by: str, text: str, take_over: bool) -> Answer:
         state = manager.read_slurm()
         others = [other for other in holds.of(manager.incident) if other != new]
         if not holds.has_room_for(manager.incident, new):
-            return Status.UNKNOWN, f"not added, as its holds would pass {holds.MAX_TOTAL} characters: {_listed(others)}"
+            too_long = f"not added, because its holds would exceed {holds.MAX_TOTAL} characters"
+            return Status.UNKNOWN, f"{too_long}; use a shorter reason, or end one of these: {_listed(others)}"
         manager.update(
             transitions.held_by_admin(manager.open_or_new(), new, time.time()), Event("hold", f"{by}: {new.text}")
         )
@@ -49,9 +50,10 @@ def hold(node: Node, by: str, text: str, take_over: bool) -> Answer:
         node.remember(memos.HOLDERS, {**holders, new.text: by})
         state = manager.sync_drain(state, take_over=take_over)
         status = Status.WARNING if holds.ours(manager.incident) else Status.OK
-    also = f"; it was held already, and that stays: {_listed(others)}" if others else ""
+    also = f"; it was held already, and keeps that hold too: {_listed(others)}" if others else ""
     if owner(state) is Owner.OTHER:
-        return Status.WARNING, f"someone else's reason stays ({state.reason}); the hold shows once it is lifted{also}"
+        theirs = f"someone else's reason stays ({state.reason})"
+        return Status.WARNING, f"{theirs}; the hold is stored, and drains the node again if they resume it{also}"
     return status, f"held{also}"
 
 
@@ -79,7 +81,7 @@ def release_if_still_held(
 
 
 def pause(node: Node, by: str, seconds: float) -> Answer:
-    """Begin a pause, and wait until no worker, diag or watcher of ours has the GPUs. 0 seconds ends it."""
+    """Begin a pause, and wait until no worker, diag or watcher uses the GPUs. With 0 seconds, end the pause."""
     until = time.strftime("%F %R %Z", time.localtime(time.time() + seconds))
     summary = f"paused until {until}" if seconds else "not paused"
     node.pause.set(seconds)
@@ -145,7 +147,7 @@ class Resume:
                     )
                 time.sleep(0.5)  # without the node lock, which that job's hooks need
             if self._relearn and answer[0] is not Status.FAILURE and failed_bench.forget(node):
-                return answer[0], f"{answer[1]}; its failed bench is forgotten"
+                return answer[0], f"{answer[1]}; the warnings from its failed benchmarks are cleared"
             return answer
 
     def _try(self) -> Answer | None:
@@ -157,7 +159,7 @@ class Resume:
             if new:
                 manager.sync_drain(state)
                 found = f"a new fault was just found: {new[0].headline}"
-                return Status.FAILURE, f"not resumed, since {found}; run again to override it"
+                return Status.FAILURE, f"not resumed, since {found}; run gpuhc resume again to override it"
             if owner(state) is Owner.NOBODY and not incident:
                 return Status.OK, f"already in service{self._learn(None)}"
             # Without a hold to end, the caller is overriding the fault that the reason shows.
@@ -195,7 +197,7 @@ class Resume:
         if their_reason is not None:
             return (
                 Status.WARNING,
-                f"still out for someone else's reason ({their_reason}); --take-over resumes it{also}",
+                f"still out of service for someone else's reason ({their_reason}); --take-over resumes it{also}",
             )
         if self._problems:
             return Status.WARNING, f"resumed, but {', and '.join(self._problems)}{also}"
@@ -207,5 +209,5 @@ class Resume:
         changes = baselines.relearn(self._node, *self._hardware)
         if incident and proof.showed_under_load(incident.faults):
             speeds.forget(self._node)
-            changes.append("its past speeds and its peers' are forgotten")
+            changes.append("its stored speeds, and those of similar nodes, are forgotten")
         return f"; relearned: {', '.join(changes) or 'nothing has changed'}"

@@ -24,7 +24,7 @@ from slurm_gpuhealth.policy.holds import Hold
 from slurm_gpuhealth.policy.ladder import Act
 from slurm_gpuhealth.policy.ownership import Owner, nobody_else_at_work, owner
 
-_QUIET = 3600
+_QUIET = 3600  # how long a node with a common cause waits before it sends an alert of its own
 
 
 class _LongWait(RankedEnum):
@@ -89,6 +89,7 @@ def look_for_dead_process(manager: IncidentManager) -> None:
 
 
 def _end_hold_of_a_setting(node: Node, manager: IncidentManager, state: NodeState) -> None:
+    """Release a node without GPUs that release 0.1 held for `expect.gpus`, once that setting has been corrected."""
     if not state.gpus and not node.config.expect.gpus and not known_gpus(node):
         before = manager.open_or_new()
         after = transitions.expectation_withdrawn(before)
@@ -106,7 +107,7 @@ def resume_after_sweep(node: Node, manager: IncidentManager, *, attended: bool =
     if not manager.open_or_new().has_no_fault_or_hold:
         manager.update(transitions.yield_withdrawn(manager.open_or_new()))
         return
-    event = Event("resume", "it was out only for a test, which found nothing against it")
+    event = Event("resume", "it was drained only for a test, which found no fault")
     manager.return_to_service(state, Grounds.SWEEP_YIELDED, event, attended=attended)
 
 

@@ -1,4 +1,7 @@
-"""Describe this node's new failures for the other nodes: their codes, and what it shares with those nodes."""
+"""Describe this node's new failures for the other nodes: their codes, and their scopes.
+
+A scope is something that nodes can share, such as a job, a switch, a setting or a driver version.
+"""
 
 from __future__ import annotations
 

@@ -42,7 +42,7 @@ def is_overdue(node: Node) -> bool:
 
 
 def findings(node: Node) -> list[Finding]:
-    overdue = Finding("sweep", Status.WARNING, "its sweep is overdue, as it is never idle for long")
+    overdue = Finding("sweep", Status.WARNING, "the periodic GPU test is overdue, as the node is never idle for long")
     return [overdue] if is_overdue(node) else []
 
 
@@ -71,6 +71,7 @@ def request_for(node: Node, state: NodeState) -> Request | None:
 
 
 def wait_our_turn(node: Node) -> None:
+    """Of the nodes that try in the same health check, let the one that has gone untested longest go first."""
     if (due := due_at(node)) is not None:
         time.sleep(sweep.head_start(due, time.time(), _every(node) or 1))
 
@@ -96,7 +97,7 @@ def note_refusal(node: Node) -> None:
 
 
 def note_result(node: Node, *, passed: bool) -> None:
-    """Set the time of the next sweep. Any pass of the GPU tests counts as one, and one that gave way waits a while."""
+    """Set the time of the next sweep. Any pass of the GPU tests counts as a sweep. Without a pass, try again sooner."""
     if not (every := node.config.sweep.every):
         return
     now = time.time()

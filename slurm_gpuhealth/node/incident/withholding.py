@@ -31,7 +31,7 @@ def end(node: Node, why: End) -> None:
     if (before := load(node)) and (after := isolation.ended(before, why, time.time())) != before:
         summary = f"{after.gpu} is no longer withheld, as {why}; that saved {after.saved / 3600:.1f} GPU-hours"
         if not before.keeper:
-            summary = f"{after.gpu} is not withheld, as {why}"
+            summary = f"{after.gpu} could not be withheld, as {why}"
         event = Event("withhold-end", summary, Finding("isolation", Status.OK, why, gpu_seconds=round(after.saved)))
         save(node, after, *([] if before.has_ended else [event]))
 

@@ -68,6 +68,7 @@ def without_known_faults(node: Node, seen: Observation) -> Observation:
 
 
 def without_echoes(node: Node, findings: list[Finding]) -> list[Finding]:
+    """Leave out DCGM's own reports of the withheld GPU's memory, which would count as a second fault."""
     current = withholding.load(node)
     return [f for f in findings if not (current and current.is_in_service and isolation.is_echo(f, current))]
 
@@ -88,7 +89,8 @@ def placeholder_ends(node: Node, job: HookJob, deadline: Deadline) -> None:
             with IncidentManager(node, deadline) as manager:
                 _end(manager, End.PLACEHOLDER_ENDED)
         except (LockBusy, SlurmError) as error:
-            node.log.write("error", f"{error}; the Prolog refuses that GPU, and the next health check drains the node")
+            meanwhile = "until then the Prolog refuses any job that is given the withheld GPU"
+            node.log.write("error", f"{error}; the next health check drains the node, and {meanwhile}")
 
 
 def _tend(node: Node, manager: IncidentManager, ending: int | None) -> None:
@@ -108,7 +110,7 @@ def _tend(node: Node, manager: IncidentManager, ending: int | None) -> None:
 
 
 def tend(node: Node, deadline: Deadline, ending: int | None = None) -> None:
-    """Count what is saved, and drain a node that has fallen idle. An Epilog passes its job as `ending`."""
+    """Count the GPU-hours saved, and drain a node that has fallen idle. An Epilog passes its job as `ending`."""
     try:
         if is_in_service(node):
             with IncidentManager(node, deadline) as manager:

@@ -24,11 +24,11 @@ _KEY = "isolation.gpus"
 def why_not_on_this_node(node: Node) -> str | None:
     gpus = known_gpus(node)
     if len(gpus) < 2:
-        return "it has fewer than two GPUs"
+        return "the node has fewer than two GPUs"
     if any(gpu.mig_uuids for gpu in gpus):
         return "MIG is on"
     every_gpu = HookJob.from_environment({"SLURM_JOB_GPUS": ",".join(map(str, range(len(gpus))))})
-    return None if every_gpu.gpus(node, gpus) else "gres.conf does not tell which GPU a job has"
+    return None if every_gpu.gpus(node, gpus) else "gpuhc cannot tell from gres.conf which GPU a job has"
 
 
 def _of_the_site(node: Node, settings: Mapping[str, str]) -> Iterator[tuple[str, str]]:
@@ -37,19 +37,19 @@ def _of_the_site(node: Node, settings: Mapping[str, str]) -> Iterator[tuple[str,
     if "cgroup" not in settings.get("taskplugin", "") or not re.search(r"(?im)^\s*ConstrainDevices=yes", cgroups):
         yield "a job can still open a withheld GPU", "use task/cgroup, with ConstrainDevices=yes in cgroup.conf"
     if settings.get("selecttype") == "select/linear":
-        yield "jobs get whole nodes, so no GPU can be withheld", "use select/cons_tres, or turn it off"
+        yield "jobs get whole nodes, so no GPU can be withheld", "use select/cons_tres, or turn isolation.gpus off"
     if "alloc" not in settings.get("prologflags", "").lower():
         yield "a job that is given a withheld GPU is refused only when a step starts", "add Alloc to PrologFlags"
     if re.search(r"\b(shard|mps)\b", settings.get("grestypes", "")):
-        yield "withholding is untested with shards and MPS", "turn it off for nodes that have them"
+        yield "withholding is untested with shards and MPS", "turn isolation.gpus off on such nodes"
 
 
 def findings(node: Node) -> Iterator[Finding]:
-    """For `doctor`."""
+    """Yield what `gpuhc doctor` says of this setting."""
     if not node.config.isolation.gpus or not known_gpus(node):
         return
     if why := why_not_on_this_node(node):
-        yield advice(_KEY, f"has no effect here, as {why}", "turn it off for this node")
+        yield advice(_KEY, f"has no effect here, as {why}", "turn isolation.gpus off for this node")
     slurm = Slurm.for_command(node.config)
     try:
         state = slurm.node(node.name)
@@ -57,7 +57,7 @@ def findings(node: Node) -> Iterator[Finding]:
     except SlurmError:
         return  # the check of slurm.conf reports that
     if not extra.has_room(state.extra):
-        yield advice(_KEY, f"has no effect here, as {notes.NO_ROOM}", "clear it, or make it a JSON object")
+        yield advice(_KEY, f"has no effect here, as {notes.NO_ROOM}", "clear that field, or make it a JSON object")
     if problem := placeholders.why_refused(slurm, state, node.config.isolation.sbatch_options):
         fix = "give root an account and a partition that shares nodes, in isolation.sbatch_options"
-        yield advice(_KEY, f"Slurm would refuse the placeholder: {problem}", fix, Status.FAILURE)
+        yield advice(_KEY, f"Slurm would refuse the placeholder job: {problem}", fix, Status.FAILURE)

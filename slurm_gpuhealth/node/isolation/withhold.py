@@ -54,7 +54,7 @@ def free_gpu(node: Node) -> Gpu | None:
 
 
 def _settled(node: Node) -> NodeState:
-    """Slurm gives out no GPU of a job whose Epilog still runs."""
+    """Wait for the Epilogs that are running, since Slurm gives out none of their jobs' GPUs until they end."""
     slurm, deadline, pause = Slurm.for_node(node), Deadline.after(_TIME), 0.1
     while "COMPLETING" in (state := slurm.node(node.name)).flags and not deadline.expired:
         time.sleep(pause := min(2 * pause, 5))
@@ -67,7 +67,7 @@ def _unused_gpus(node: Node) -> list[Gpu]:
 
 
 def _owes_a_ruined_job(node: Node) -> bool:
-    """Such a job is requeued only from a drained node, and gets a spare only for one."""
+    """Whether a job that the fault ruined is still to be dealt with. Requeues and spares need the node drained."""
     events = node.store.events_of_jobs(time.time() - TOO_LATE, node.recall(memos.TOLD)[0])
     return any(blame.ruins(event, job) for _, event in events for job in event.jobs)
 
@@ -104,6 +104,7 @@ def _begin(node: Node) -> None:
 
 
 def _open(node: Node) -> None:
+    """Note the fault in the Extra field, queue a placeholder for each free GPU, and resume the node."""
     common_cause.decide_now(node)
     deadline = Deadline.after(_TIME)
     is_recorded = extra_field.write(node, shown.keys(node), deadline, patience=deadline)
@@ -113,16 +114,16 @@ def _open(node: Node) -> None:
         if not current or current.step is not Step.PLACING:
             return
         if not is_recorded:
-            raise SlurmError("its Extra field holds other text, so a lost store would lose the fault")
+            raise SlurmError("gpuhc must note the fault in the node's Extra field, which holds other text")
         placeholders.cancel_all(manager.slurm, node.name)  # those of a task that died
         if not isolation.can_place(state, node.config.isolation):
-            raise SlurmError("the node has been reserved")
+            raise SlurmError("the node is in a reservation, so no placeholder job could start")
         words = placeholders.arguments(manager.slurm, state, node.config.isolation.sbatch_options)
         jobs = [placeholders.submit(manager.slurm, words) for _ in _unused_gpus(node)]
         state = manager.read_slurm()
         if (current := withholding.load(node)) and current.step is Step.PLACING:
             withholding.save(node, isolation.opened(current, jobs))
-            event = Event("withhold", f"it takes work again, without {current.gpu}")
+            event = Event("withhold", f"the node takes jobs again, without {current.gpu}")
             if objection := manager.return_to_service(state, Grounds.WITHHOLDING, event, attended=False):
                 raise SlurmError(objection.why)
 
@@ -132,7 +133,7 @@ def _keep_one(node: Node) -> None:
     deadline = Deadline.after(isolation.TIME_TO_START)
     while (current := withholding.load(node)) and current.step is Step.OPENING and not current.keeper:
         if deadline.expired:
-            raise SlurmError(f"none has started on it in {isolation.TIME_TO_START} s")
+            raise SlurmError(f"no placeholder job has started on it in {isolation.TIME_TO_START} s")
         time.sleep(0.1)
     with _manager(node) as manager:
         if (current := withholding.load(node)) and current.step is Step.OPENING:

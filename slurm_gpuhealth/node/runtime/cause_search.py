@@ -26,7 +26,7 @@ def is_unsettled(node: Node) -> bool:
 
 
 def wait(node: Node, position: memos.Memo[int], deadline: Deadline | None = None) -> None:
-    """Wait until that position of the search has passed the newest failure."""
+    """Wait until the search has dealt with the newest failure. `position` is CAUSES_READ or CAUSES_SETTLED."""
     deadline = deadline.within(PATIENCE) if deadline else Deadline.after(PATIENCE)
     while news(node, node.recall(position), PATIENCE) and not deadline.expired:
         time.sleep(0.1)

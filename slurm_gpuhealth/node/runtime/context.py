@@ -1,4 +1,8 @@
-"""One node as a process on it sees it: its settings, its state directory, its store and its log."""
+"""One node as a process on it sees it: its settings, its state directory, its store and its log.
+
+Only root can read state_dir, since a reader could hold its locks. Beside the store, gpuhc.db, it has the marks, a file
+for each lock, and the files whose names their modules pass to `Node.path`.
+"""
 
 from __future__ import annotations
 
@@ -96,6 +100,19 @@ class Node:
         return self._dir and os.path.join(self._dir, name)
 
     def lock(self, name: str, deadline: Deadline | None = None) -> Lock:
+        """Take an flock in state_dir, which the kernel frees when its holder ends. Raise LockBusy at the deadline.
+
+        A process that holds a lock waits only for those further down this list:
+
+        1. `watch`, `healthcheck` and each task's own, for the life of the process.
+        2. `reset`, while services are stopped for a reset.
+        3. `gap-test`, then `diag`, then `gaps`. Every test, reset and maintenance command holds `diag`.
+        4. `hands-off`, then `watch-probe`, which make the watcher let go of the GPUs.
+        5. `probe`, `ports`, `dcgm`, `cuda` and the like, by a probe's child, so that stuck ones do not pile up.
+        6. `cause-look`, for a write of the Extra field. Then `node`, for one decision and its Slurm write.
+        7. The reservation in Slurm that `slurm.fleet_lock` makes.
+        8. `jobs`, `examinations` or `inventory`, and last SQLite's own, each for a moment.
+        """
         return Lock(self.path(f"{name}.lock"), deadline)
 
     def cursor(self, name: str = "cursor") -> Cursor:

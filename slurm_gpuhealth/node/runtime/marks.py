@@ -18,7 +18,7 @@ UNCONFIRMED = "unconfirmed"  # prefix to a site check's name: it failed, with no
 DIAG_OWED = "diag-owed"  # an Epilog has left its diag to the next health check that finds the GPUs idle
 NAME = "name"  # the node's name, as slurmd gave it to the last health check
 REFUSED = "refused"  # the Prolog refused a job and could not store that
-OTHERS_REASON = "others-reason"  # the node was last seen drained for a reason that Slurm did not write
+OTHERS_REASON = "others-reason"  # the node last had someone else's reason, and not one of Slurm's own
 PAUSE = "pause"  # when the pause ends, by the clock and by the uptime
 # These three belong to `incident.late_report`.
 UNREPORTED = "unreported"  # slurmd may yet report a refusal; the job and the time, if its Epilog can settle that

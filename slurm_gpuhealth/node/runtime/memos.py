@@ -1,6 +1,9 @@
 """The small facts that a node keeps in its store, each with its stored name, its type, and its value when unset.
 
 The names and shapes are a stored format. Values pass through JSON, so a tuple comes back as a list.
+
+Keep new facts here, and not in the JSON of an Incident, Run or Request. Release 0.1 cannot read a new field of those,
+after a rollback or on a head node.
 """
 
 from __future__ import annotations

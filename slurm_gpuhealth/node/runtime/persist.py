@@ -63,7 +63,7 @@ def _ask(node: Node, deadline: Deadline, action: str, *args: str) -> Any:
 
 def _take_in(node: Node, found: dict[str, Any] | None) -> None:
     if found and not tables.is_readable(found["content"]):
-        raise StoreError("this release cannot read it; upgrade gpuhc, or move it away to begin anew")
+        raise StoreError("this release cannot read it; upgrade gpuhc, or move the file away to start a new history")
     stores = [*(node.recall(memos.PERSIST_STORES) or [os.urandom(8).hex()]), *([found["store"]] if found else [])]
 
     def write(db: sqlite3.Connection) -> None:

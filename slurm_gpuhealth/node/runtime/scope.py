@@ -69,7 +69,7 @@ def _enter_scope(role: str) -> str | None:
 
 def leave_slurmd(node: Node, role: str) -> None:
     if host.has_systemd() and (problem := _enter_scope(role)):
-        node.log.write("warning", f"cannot move into a systemd scope of its own: {problem}")
+        node.log.write("warning", f"cannot leave slurmd's cgroup for a systemd scope: {problem}")
     # A scope does not undo the v1 cgroups that slurmd makes without systemd's knowledge.
     for limited in _limited_groups():
         with suppress(OSError), open(f"{limited.outside}/cgroup.procs", "w") as members:

@@ -16,7 +16,8 @@ class Task(NamedTuple):
     lock: str | None  # held while it runs, so that there is one at a time
     needs_store: bool = False  # if so, it stops when the store cannot be written
     # Set for a task that catches up with the store: the seconds after which it is killed. While one runs, a second
-    # may wait under the lock "LOCK-next", and will find whatever is stored until its turn comes.
+    # may wait under the lock "LOCK-next", and will find whatever is stored until its turn comes. Such a task finds its
+    # work in the store or in Slurm, so the next health check makes up for one that died.
     lifetime: int | None = None
 
 

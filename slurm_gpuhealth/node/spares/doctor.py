@@ -31,7 +31,7 @@ def judge(cluster: Cluster, settings: Mapping[str, str], node: str) -> Iterator[
         yield advice(_CHECK, summary, f"run scontrol create reservation {terms}; gpuhc advise says how many nodes")
         return
     if flags := pool.flags & _HARMFUL_FLAGS:
-        summary = f"the reservation {name} has {listed(flags)}, so Slurm may withhold, use or exchange its nodes"
+        summary = f"the reservation {name} has {listed(flags)}, so Slurm may block, use or swap the spares"
         yield advice(_CHECK, summary, "create it again with only Flags=IGNORE_JOBS")
     if pool.end < cluster.now + _MONTH:
         summary = f"the reservation {name} ends within 30 days"
