@@ -45,7 +45,7 @@ def words_in_the_code():
 
 
 def words_in_the_manual():
-    runbook = (ROOT / "docs/runbook.md").read_text().partition("## How it begins")[2].partition("\n## ")[0]
+    runbook = (ROOT / "docs/how-to/answer-a-page.md").read_text().partition("## How it begins")[2].partition("\n## ")[0]
     for cell in re.findall(r"^\| (`[^|]*)\|", runbook, re.MULTILINE):
         yield from re.findall(r"`([\w-]+)`", cell)
 

@@ -99,7 +99,8 @@ def live_through_the_deb(host, deb):
     assert host.sh(f"dpkg --verify {NAME}; find {PREFIX} -name '*.so' -o ! -type l -perm /022 -o ! -user root") == ""
     host.sh(f"""
         cd /usr/share
-        ls man/man8/gpuhc.8.gz doc/{NAME}/docs/install.md doc/{NAME}/etc/prometheus/alerts.yml gpuhc/grafana/*.json
+        ls man/man8/gpuhc.8.gz doc/{NAME}/docs/start/install.md doc/{NAME}/etc/prometheus/alerts.yml
+        ls gpuhc/grafana/*.json
         grep -q 'Apache License' doc/{NAME}/copyright
         for file in bash-completion/completions/gpuhc zsh/vendor-completions/_gpuhc fish/*/gpuhc.fish; do
             grep -q _GPUHC_COMPLETE $file

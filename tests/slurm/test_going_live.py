@@ -1,4 +1,4 @@
-"""The how-to "Going live" of docs/operating.md, step by step."""
+"""The summary of a dry run, against what happens when it is turned off."""
 
 from tests.helpers import cancel, report, srun, start_job
 

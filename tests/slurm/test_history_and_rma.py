@@ -65,7 +65,7 @@ def test_rma_writes_what_a_vendor_asks_for_and_only_to_a_new_directory(cluster):
 
 
 def test_an_rma_from_the_fault_to_the_case_for_a_card_that_has_gone(cluster):
-    """The how-to of docs/history.md. The head node fetches nothing until the card has been replaced."""
+    """The head node fetches nothing until the card has been replaced."""
     cluster.configure(recovery={"auto": False}, healthcheck={"diag_level": 0}, dcgm={"health": False})
     machine, work = cluster["node01"], cluster.dir / "work"
     cluster.health_check("node01")

@@ -1,4 +1,4 @@
-"""docs/operators.md under the real sudo. The users and the sudoers exist only in the sandbox's own /etc."""
+"""docs/how-to/operators.md under the real sudo. The users and the sudoers exist only in the sandbox's own /etc."""
 
 import os
 import shutil

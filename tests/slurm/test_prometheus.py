@@ -106,4 +106,4 @@ def test_promtool_passes_the_tests_of_every_rule(sandbox):
     assert ran.returncode == 0, ran.stdout + ran.stderr
     alerts = set(re.findall(r"alert: (\w+)", RULES.read_text()))
     assert alerts == set(re.findall(r"- alertname: (\w+)", tests.read_text()))
-    assert alerts == set(re.findall(r"`(Gpuhc\w+)`", (ROOT / "docs/metrics.md").read_text()))
+    assert alerts == set(re.findall(r"`(Gpuhc\w+)`", (ROOT / "docs/reference/metrics.md").read_text()))

@@ -155,7 +155,7 @@ def test_the_schema_and_the_settings_have_the_same_keys():
 def test_the_example_loads_and_the_manual_names_every_key(read):
     example = (ROOT / "etc/gpuhc.toml").read_text()
     assert read(example, "l4-03").expect.gpus == 4
-    manual = set(re.findall(r"`([a-z_.]+)`", (ROOT / "docs/configuration.md").read_text()))
+    manual = set(re.findall(r"`([a-z_.]+)`", (ROOT / "docs/reference/configuration.md").read_text()))
     assert {f"{section}.{key}".lstrip(".") for section, keys in SECTIONS.items() for key in keys} <= manual
 
 

@@ -57,9 +57,9 @@ def test_the_manual_names_every_metric_and_the_rules_and_dashboard_no_other(node
     names = {metric.name for metric in metrics.collect(node)}
     named = {
         file: set(re.findall(r"gpuhc_\w+", (ROOT / file).read_text()))
-        for file in ("docs/metrics.md", "etc/prometheus/alerts.yml", "etc/grafana/dashboard.json")
+        for file in ("docs/reference/metrics.md", "etc/prometheus/alerts.yml", "etc/grafana/dashboard.json")
     }
-    assert named["docs/metrics.md"] == names == set().union(*named.values())
+    assert named["docs/reference/metrics.md"] == names == set().union(*named.values())
 
 
 def test_hostile_text_stays_inside_its_label_and_the_file_is_replaced_whole(tmp_path):

@@ -1,4 +1,4 @@
-"""The rules of docs/architecture.md that the import contracts cannot state."""
+"""The rules of docs/reference/architecture.md that the import contracts cannot state."""
 
 import ast
 from importlib import import_module
