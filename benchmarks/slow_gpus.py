@@ -54,7 +54,7 @@ WATCHED = UUIDS[0]
 Truth = dict[str, dict[str, float]]
 
 
-class CheckContext(NamedTuple):
+class Setting(NamedTuple):
     metrics: Mapping[str, float]
     gpus: int = 8
     peers: bool = False
@@ -66,15 +66,11 @@ class CheckContext(NamedTuple):
 
 
 SETTINGS = (
-    *(
-        CheckContext(metrics, 8, *known)
-        for metrics in (ONE, ALL)
-        for known in ((False, False), (True, False), (True, True))
-    ),
-    CheckContext(ALL, 4),
-    CheckContext(ALL, 2),
-    CheckContext(ALL, 2, peers=True),
-    CheckContext(ALL, 1, peers=True, past=True),
+    *(Setting(metrics, 8, *known) for metrics in (ONE, ALL) for known in ((False, False), (True, False), (True, True))),
+    Setting(ALL, 4),
+    Setting(ALL, 2),
+    Setting(ALL, 2, peers=True),
+    Setting(ALL, 1, peers=True, past=True),
 )
 
 
@@ -83,7 +79,7 @@ class Outcome(NamedTuple):
     runs: int
 
 
-def draw_node(rng: Random, setting: CheckContext) -> Truth:
+def draw_node(rng: Random, setting: Setting) -> Truth:
     return {
         metric: {uuid: speed * rng.gauss(1, SPREAD) for uuid in UUIDS[: setting.gpus]}
         for metric, speed in setting.metrics.items()
@@ -96,7 +92,7 @@ def measure(rng: Random, truth: Speeds) -> Truth:
     }
 
 
-def examine(rng: Random, setting: CheckContext, truth: Truth, slow: float = 0) -> Outcome:
+def examine(rng: Random, setting: Setting, truth: Truth, slow: float = 0) -> Outcome:
     """The first GPU loses `slow` of its BF16 and nothing else, so that it has only one chance to be caught."""
     references = References(
         peer_medians(measure(rng, draw_node(rng, setting)) for _ in range(PEERS * setting.peers)),
@@ -111,18 +107,18 @@ def examine(rng: Random, setting: CheckContext, truth: Truth, slow: float = 0) -
     return Outcome([worst(found.status for found in findings if found.gpu == gpu.gpu) for gpu in gpus], len(runs))
 
 
-def caught(rng: Random, setting: CheckContext, count: int) -> int:
+def caught(rng: Random, setting: Setting, count: int) -> int:
     """Of `count` slow GPUs, each in a node of its own."""
     return sum(examine(rng, setting, draw_node(rng, setting), SLOW).statuses[0] is Status.FAILURE for _ in range(count))
 
 
-def healthy(rng: Random, setting: CheckContext, count: int) -> tuple[list[Status], float]:
+def healthy(rng: Random, setting: Setting, count: int) -> tuple[list[Status], float]:
     """The statuses of `count` healthy GPUs, and the mean number of runs."""
     outcomes = [examine(rng, setting, draw_node(rng, setting)) for _ in range(math.ceil(count / setting.gpus))]
     return [status for outcome in outcomes for status in outcome.statuses], fmean(outcome.runs for outcome in outcomes)
 
 
-def false_rate(rng: Random, setting: CheckContext, count: int) -> tuple[float, float]:
+def false_rate(rng: Random, setting: Setting, count: int) -> tuple[float, float]:
     """The chance that a healthy GPU fails, and its standard error.
 
     Plain counting would take millions of GPUs. So one metric of the first GPU is drawn from the slow tail, and each
@@ -138,7 +134,7 @@ def false_rate(rng: Random, setting: CheckContext, count: int) -> tuple[float, f
     return fmean(weights), stdev(weights) / math.sqrt(count)
 
 
-def trend_share(rng: Random, setting: CheckContext, weeks: int, slide: float, count: int) -> float:
+def trend_share(rng: Random, setting: Setting, weeks: int, slide: float, count: int) -> float:
     """The share of nodes with a trend after weekly runs. With a weekly `slide`, only the sliding GPU counts."""
     warned = 0
     for _ in range(count):
@@ -157,13 +153,13 @@ def _print_table(header: str, rows: Iterable[str]) -> None:
         print(f"| {row} |", flush=True)
 
 
-def _counted(rng: Random, setting: CheckContext, slow: int, well: int) -> str:
+def _counted(rng: Random, setting: Setting, slow: int, well: int) -> str:
     failed, (statuses, runs) = caught(rng, setting, slow), healthy(rng, setting, well)
     warned = statuses.count(Status.WARNING) / len(statuses)
     return f"{setting} | {failed} | {statuses.count(Status.FAILURE)} | {warned:.1%} | {runs:.1f}"
 
 
-def _estimated(rng: Random, setting: CheckContext, count: int) -> str:
+def _estimated(rng: Random, setting: Setting, count: int) -> str:
     rate, error = false_rate(rng, setting, count)
     return f"{setting} | {caught(rng, setting, count) / count:.1%} | {rate * 1e4:.2f} ± {error * 1e4:.2f}"
 
@@ -192,7 +188,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             (
                 f"{gpus} | {weeks} | "
                 + " | ".join(
-                    f"{trend_share(rng, CheckContext(ALL, gpus), weeks, s, thousand):.1%}" for s in (0, 0.005, 0.01)
+                    f"{trend_share(rng, Setting(ALL, gpus), weeks, s, thousand):.1%}" for s in (0, 0.005, 0.01)
                 )
                 for gpus in (8, 1)
                 for weeks in (7, 12, 25)

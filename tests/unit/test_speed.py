@@ -229,7 +229,7 @@ def test_the_figure_that_is_shown_bears_out_the_verdict(values):
 
 
 def test_the_benchmark_meets_its_target_with_only_siblings():
-    rng, context = Random(1), slow_gpus.CheckContext(slow_gpus.ONE)
+    rng, context = Random(1), slow_gpus.Setting(slow_gpus.ONE)
     assert slow_gpus.caught(rng, context, 1000) >= 930
     assert slow_gpus.healthy(rng, context, 10_000)[0].count(Status.FAILURE) <= 1
 
