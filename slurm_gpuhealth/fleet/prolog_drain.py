@@ -84,13 +84,15 @@ def is_drained_by_a_prolog_soon(slurm: Slurm, before: Before) -> bool:
 
 def _undo(slurm: Slurm, before: Before) -> str:
     drains = DrainManager(slurm, before.state.name)
-    if before.state.drained and before.state.reason == PROLOG_ERROR:
-        # Another command's drain may have been undone while our Prolog ran. Then this one is new, and ours.
-        time.sleep(_SETTLE)
-        if drains.reason_time() > before.time:
-            before = before._replace(state=before.state._replace(flags=before.state.flags - {"DRAIN"}, reason=""))
     if not slurm_would_drain(before.state):
         time.sleep(_SETTLE)
+    if before.state.drained:
+        # If someone resumed the node while our Prolog ran, slurmd's report may still be on its way.
+        _wait_for_drain(slurm, before.state.name)
+        if before.state.reason == PROLOG_ERROR and drains.reason_time() > before.time:
+            # Another command has undone its drain. So this one is new, and ours.
+            before = before._replace(state=before.state._replace(flags=before.state.flags - {"DRAIN"}, reason=""))
+    if not slurm_would_drain(before.state):
         if (state := drains.read()).drained and state.reason == PROLOG_ERROR != before.state.reason:
             # It was resumed while our Prolog ran. It stays drained, for the reason that it had.
             drains.drain(state, before.state.reason, claimed=True)

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 
 import pytest
 
@@ -203,3 +204,25 @@ def test_a_command_that_began_during_anothers_drain_undoes_its_own(make_cluster)
     cluster.scontrol("update", "NodeName=node01", "State=UNDRAIN")
     (work / "go").touch()
     assert "has undone that drain" in "".join(command.communicate()) and not cluster.node("node01").drained
+
+
+@pytest.mark.parametrize(("reason", "afterwards"), [("Prolog error", (False, "")), ("fan", (True, "fan"))])
+def test_a_failure_that_slurmd_reports_late_is_undone_on_a_node_that_was_resumed_meanwhile(cluster, reason, afterwards):
+    """slurmd answers srun before it tells the controller. Here the test makes that report, after the third read."""
+    helpers.drain_as_someone_else(cluster, reason)
+    calls = helpers.spy_on_slurm(cluster)
+    undo = """if True:
+        import os
+        from slurm_gpuhealth.config.load import load
+        from slurm_gpuhealth.fleet import prolog_drain
+        from slurm_gpuhealth.slurm.client import Slurm
+        slurm = Slurm(load(os.environ["GPUHC_CONFIG"], "head").paths)
+        before = prolog_drain.read_before(slurm, "node01")
+        os.system("scontrol update NodeName=node01 State=UNDRAIN")
+        prolog_drain.undo(slurm, before)
+    """
+    undoing = cluster.start(sys.executable, "-c", undo)
+    cluster.wait(lambda: len(calls()) > 3 or undoing.poll() is not None, "the wait for the report")
+    helpers.drain_as_someone_else(cluster, "Prolog error")
+    assert undoing.communicate() == ("", "")
+    assert (cluster.node("node01").drained, cluster.node("node01").reason) == afterwards
