@@ -105,7 +105,7 @@ def test_what_it_starts_runs_outside_its_sandbox(cluster):
     out.mkdir()
     # As systemd does, this starts the command afresh: in the first process's mounts, and with only the given variables.
     options = 'case $1 in --setenv=*) variables="$variables ${1#*=}" ;; esac; shift'
-    stand_in = f'while [ "$1" != -- ]; do {options}; done; shift\nexec nsenter -t 1 -m env -i $variables "$@"'
+    stand_in = f'while [ "$1" != -- ]; do {options}; done; shift\nexec nsenter -t 1 -m -r env -i $variables "$@"'
     cluster.configure(
         paths={"systemd_run": write_script(cluster.dir / "systemd-run", stand_in)},
         notify={"command": ["sh", "-c", f'echo "$GPUHC_TEXT" >>{out}/notices']},
