@@ -68,8 +68,9 @@ def _as_json(made: Report) -> dict[str, object]:
 def _summary(made: Report) -> str:
     figures = made.figures
     nodes, failures = counted(figures.nodes, "node"), counted(figures.failures, "failure")
-    still = "still open" if made.period.is_over else "open now"
-    lost = f"{nodes}, {failures} ({len(figures.open):,} {still}), {figures.gpu_hours[FAILURE]:,.1f} GPU-hours lost"
+    # Nodes with a common cause are one failure, so more nodes can have one open than there are failures.
+    still = f"still open on {counted(len(figures.open), 'node')}" if figures.open else "none still open"
+    lost = f"{nodes}, {failures} ({still}), {figures.gpu_hours[FAILURE]:,.1f} GPU-hours lost"
     out = sum(node.present.is_out for node in made.nodes)
     return f"{lost}; {counted(out, 'node')} out of service" if out else lost
 

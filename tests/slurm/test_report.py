@@ -47,7 +47,7 @@ def test_a_fault_reaches_the_csv_and_the_report_even_when_its_node_gives_no_answ
 
     cluster.configure(paths={"slurm_bin": "/nonexistent"})
     ran = cluster.gpuhc("report", "--offline")
-    assert ran.returncode == 0 and "1 failure (0 open now)" in ran.stdout and (work / "gpuhc-report.html").exists()
+    assert ran.returncode == 0 and "1 failure (none still open)" in ran.stdout and (work / "gpuhc-report.html").exists()
 
 
 def test_a_report_of_all_nodes_leaves_out_those_without_gpus(make_cluster):

@@ -15,7 +15,7 @@ function showHeadline() {
   byId("headline").append(
     figure("Nodes in service", known ? number(serving) : "–", known ? `of ${number(known)}; ${number(among("warning"))} with a warning${among("unprotected") ? `, ${number(among("unprotected"))} not protected` : ""}` : "none known to Slurm"),
     figure("Availability", availability == null ? "–" : `${availability.toFixed(2)}%`, "of the GPU-hours"),
-    figure("Failures", number(failures), `${number(open)} still open`),
+    figure("Failures", number(failures), open ? `still open on ${number(open)} ${open === 1 ? "node" : "nodes"}` : "none still open"),
     figure("Failure rate", number(data.headline.failures_per_1000_node_days), `per 1,000 node-days; ${number(days)} observed`),
     figure("Median time to recover", duration(recovery.median_hours), recovery.recovered ? `90% within ${duration(recovery.p90_hours)}` : "no recovery yet"),
     figure("GPU-hours lost", number(hours.failure), `and ${number(hours.hold + hours.test)} in holds and tests`),
