@@ -1,6 +1,8 @@
 import fcntl
+import os
 
 from slurm_gpuhealth.files import Lock
+from slurm_gpuhealth.node.runtime import marks
 from tests import helpers
 from tests.helpers import break_node, drain_as_someone_else, requalify, result, spy_on_slurm, srun
 
@@ -143,6 +145,44 @@ def test_a_refusal_that_slurmd_reports_again_and_again_after_an_unseen_outage_st
     before = reports()
     assert not cluster.run("squeue", "-h", "-t", "all").stdout, "slurmd reports the job for as long as Slurm lists it"
     assert srun(cluster, gpus=0).returncode == 0 and not cluster.node("node01").drained and reports() == before
+
+
+def test_the_second_node_to_refuse_one_srun_knows_that_slurmd_will_report_it_again(make_cluster):
+    cluster, nodes = make_cluster(nodes=2), ("node01", "node02")
+    cluster.configure(recovery={"auto": False})
+    for node in nodes:
+        cluster[node].inject("xid79")
+    assert cluster.run("srun", "--nodes=2", "--gres=gpu:1", "true").returncode != 0
+    cluster.wait(lambda: not any(cluster.node(node).busy for node in nodes), "the job to leave")
+
+    def late():
+        return [node for node in nodes if "Retrying" in cluster.daemon_log(node)]
+
+    cluster.wait(late, "a report to fail")
+    assert all((cluster[node].dir / "state" / marks.UNREPORTED).is_symlink() for node in late())
+
+
+def test_the_sites_prolog_error_long_after_our_refusal_is_not_ours(cluster):
+    cluster.configure(recovery={"auto": False})
+    spy_on_slurm(cluster, "exit 1")
+    cluster["node01"].inject("xid79")
+    cluster.run("sbatch", "--gres=gpu:1", "--output=/dev/null", "--wrap=true")
+    cluster.wait(lambda: cluster.node("node01").drained and not cluster.node("node01").busy, "the refusal")
+    cluster.run("scancel", "--me")
+    spy_on_slurm(cluster)
+    cluster.health_check("node01")
+    if (quiet := cluster["node01"].dir / "state" / marks.QUIET).is_symlink():  # as if the next check came much later
+        boot_id = os.readlink(quiet).split()[0]
+        quiet.unlink()
+        quiet.symlink_to(f"{boot_id} 0")
+    cluster.health_check("node01")
+
+    helpers.write_script(cluster.dir / "etc/prolog", "exit 1")
+    helpers.resume_with_scontrol(cluster)
+    assert srun(cluster).returncode != 0
+    cluster.wait(lambda: cluster.node("node01").drained and not cluster.node("node01").busy, "Slurm's drain")
+    cluster.health_check("node01")
+    assert cluster.node("node01").reason == "Prolog error"
 
 
 def test_any_other_prolog_error_is_not_ours(cluster):

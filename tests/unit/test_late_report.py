@@ -14,8 +14,15 @@ class Site:
     """A node, its clock and its controller."""
 
     def __init__(self, folder):
-        self.node = SimpleNamespace(marks=Marks(str(folder), "b" * 36, usable=True, read_only=False))
+        self.node = SimpleNamespace(name="node01", marks=Marks(str(folder), "b" * 36, usable=True, read_only=False))
         self.now, self.started, self.jobs, self.is_up = 1_800_000_000, 1_700_000_000, {}, True
+        self.drained, self.on_node = {"node01", "node03"}, []
+
+    def nodes(self, with_gpus):
+        return {name: SimpleNamespace(drained=name in self.drained) for name in ("node01", "node02", "node03")}
+
+    def jobs_on(self, name):
+        return self.on_node
 
     def settings(self):
         self.find("")
@@ -26,8 +33,8 @@ class Site:
             raise SlurmError("Unable to contact slurm controller")
         return self.jobs.get(name)
 
-    def refuse(self, job=7, state="RUNNING", is_batch=True):
-        self.jobs[str(job)] = JobState(job, str(job), state, is_batch, True, 0, "node01", "")
+    def refuse(self, job=7, state="RUNNING", is_batch=True, nodes="node01"):
+        self.jobs[str(job)] = JobState(job, str(job), state, is_batch, True, 0, nodes, "")
         late_report.expect(self.node, job, None)
 
     def epilog(self, job=7):
@@ -98,4 +105,24 @@ def test_an_srun_job_that_had_ended_keeps_the_node_until_slurm_forgets_it_or_for
     assert site.wait(most=300) is None
     if is_forgotten:
         site.jobs.clear()
+    assert site.wait() == seconds
+
+
+@pytest.mark.parametrize(
+    ("nodes", "is_batch", "seconds"), [("node[01-02]", False, 0), ("node[01-03]", True, 0), ("node[01-03]", False, 620)]
+)
+def test_an_srun_job_that_another_node_may_have_refused_first_is_waited_for(site, nodes, is_batch, seconds):
+    site.refuse(is_batch=is_batch, nodes=nodes)
+    site.epilog()
+    assert site.wait() == seconds
+
+
+@pytest.mark.parametrize(("is_batch", "on_node", "seconds"), [(True, [], 0), (True, [7], 20), (False, [], 620)])
+def test_health_checks_end_the_wait_once_slurmd_has_nothing_to_report(site, is_batch, on_node, seconds):
+    site.refuse(is_batch=is_batch)
+    site.on_node = on_node
+    for _ in range(5):
+        late_report.expire(site.node, site, [7])
+        site.now += 300
+    assert (site.node.marks.get("unreported") is None) == (seconds == 0)
     assert site.wait() == seconds

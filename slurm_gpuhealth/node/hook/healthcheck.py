@@ -121,6 +121,7 @@ def _check(hook: HookRun) -> None:
                 and (request := sweep.request_for(node, state))
             ):
                 node.request(request, "the sweep")
+            manager.expire_refusal()
     except (LockBusy, SlurmError) as error:
         node.log.write("warning", f"{error}; the next health check tries again")
     hook.start_worker()

@@ -4,11 +4,13 @@ Each such report drains a node that is in service, with the reason `Prolog error
 the Prolog ends. But slurmd repeats it every 15 s, even after the job has left the node, in two cases:
 
 - The controller does not answer.
-- The job cannot be requeued, and had ended already, as when its user pressed Ctrl-C during the Prolog. slurmd then
-  fails to cancel it, until the controller forgets the job after MinJobAge.
+- The job cannot be requeued, and had ended already, as when its user pressed Ctrl-C during the Prolog, or
+  another of its nodes refused it first. slurmd then fails to cancel it, until the controller forgets the job after
+  MinJobAge.
 
 Slurm does not show whether a report is still to come. So every refusal counts as unreported, unless the job was
-running when it was refused, and its Epilog followed at once and reached a controller that had not restarted.
+running when it was refused, and its Epilog followed at once and reached a controller that had not restarted. A job that
+cannot be requeued must also have no other node that is drained, since that node may have ended it.
 """
 
 from __future__ import annotations
@@ -17,6 +19,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
+from slurm_gpuhealth.config.nodelist import NodeList
 from slurm_gpuhealth.errors import SlurmError
 from slurm_gpuhealth.model.deadline import Deadline
 from slurm_gpuhealth.node.runtime import marks
@@ -39,6 +42,18 @@ def _controller_start(slurm: Slurm) -> str:
     return slurm.settings().get("boot_time", "")
 
 
+def _may_be_reported_again(slurm: Slurm, refused_jobs: Sequence[int]) -> bool:
+    jobs = (Jobs(slurm).find(str(job)) for job in reversed(refused_jobs[-_JOBS_TO_LOOK_UP:]))
+    return any(job and not _can_be_requeued(job) for job in jobs)
+
+
+def _another_node_may_have_refused(node: Node, slurm: Slurm) -> bool:
+    if not (shared := node.marks.get(marks.REFUSED_ON)):
+        return False
+    states = slurm.nodes(with_gpus=False)
+    return any(name in states and states[name].drained for name in NodeList(shared).names() if name != node.name)
+
+
 def expect(node: Node, job_id: int, deadline: Deadline) -> None:
     """Note that the Prolog refuses this job. Of several refusals, the last job's Epilog can settle all."""
     earlier = node.marks.get(marks.UNREPORTED)
@@ -52,7 +67,11 @@ def expect(node: Node, job_id: int, deadline: Deadline) -> None:
         if job is None and earlier is None:  # someone ran the Prolog by hand
             forget(node)
             return
-        if job and (job.state in ("RUNNING", "CONFIGURING") or _can_be_requeued(job)):
+        if job and _can_be_requeued(job):
+            return
+        if job and job.state in ("RUNNING", "CONFIGURING"):
+            if job.nodes != node.name:
+                node.marks.set(marks.REFUSED_ON, ",".join(filter(None, (node.marks.get(marks.REFUSED_ON), job.nodes))))
             return
     node.marks.set(marks.UNREPORTED)
 
@@ -64,11 +83,14 @@ def job_ends(node: Node, job_id: int, deadline: Deadline) -> None:
     if job != str(job_id):
         return
     with suppress(SlurmError):
-        started = _controller_start(Slurm.for_node(node, deadline))
+        slurm = Slurm.for_node(node, deadline)
+        started = _controller_start(slurm)
         is_prompt = (
             started.isdecimal() and int(started) <= int(refused) and time.time() < int(refused) + _EPILOG_FOLLOWS
         )
-        if is_prompt and node.marks.get(marks.UNREPORTED) == mark:
+        if is_prompt and _another_node_may_have_refused(node, slurm):
+            node.marks.set(marks.UNREPORTED)
+        elif is_prompt and node.marks.get(marks.UNREPORTED) == mark:
             forget(node)
 
 
@@ -83,14 +105,19 @@ def may_come(node: Node, slurm: Slurm, refused_jobs: Sequence[int]) -> bool:
         node.marks.set(marks.ANSWERING, f"{now} {started}")
         since = str(now)
     if (quiet := node.marks.get(marks.QUIET)) is None:
-        jobs = (Jobs(slurm).find(str(job)) for job in reversed(refused_jobs[-_JOBS_TO_LOOK_UP:]))
-        if now >= int(since) + _JOB_FORGOTTEN or all(not job or _can_be_requeued(job) for job in jobs):
+        if now >= int(since) + _JOB_FORGOTTEN or not _may_be_reported_again(slurm, refused_jobs):
             node.marks.set(marks.QUIET, str(now))
         return True
     if now < int(quiet) + _NEXT_REPORT:
         return True
     forget(node)
     return False
+
+
+def expire(node: Node, slurm: Slurm, refused_jobs: Sequence[int]) -> None:
+    """Let the wait run out at health checks. Until it has, any `Prolog error` counts as ours, even the site's own."""
+    if not _may_be_reported_again(slurm, refused_jobs) and set(refused_jobs).isdisjoint(slurm.jobs_on(node.name)):
+        may_come(node, slurm, refused_jobs)
 
 
 def _start_again(node: Node) -> None:
@@ -101,4 +128,5 @@ def _start_again(node: Node) -> None:
 
 def forget(node: Node) -> None:
     node.marks.clear(marks.UNREPORTED)
+    node.marks.clear(marks.REFUSED_ON)
     _start_again(node)

@@ -324,6 +324,13 @@ class IncidentManager:
                 return True
         return late_report.may_come(self._node, self.slurm, jobs)
 
+    def expire_refusal(self) -> None:
+        """Forget a refusal that slurmd can no longer report."""
+        if self._node.marks.get(marks.UNREPORTED) is not None:
+            from slurm_gpuhealth.node.incident import late_report
+
+            late_report.expire(self._node, self.slurm, self._refused_jobs())
+
     def return_to_service(
         self,
         state: NodeState,
@@ -361,7 +368,9 @@ class IncidentManager:
 
     def close(self, event: Event) -> None:
         """Close an incident whose node is not ours to resume, since someone else has resumed or drained it."""
+        from slurm_gpuhealth.node.incident import late_report
+
         if incident := self.incident:
             unpaid = [Event("alert", f"needs a person: {AFTER_REPAIR_OWED}")] if incident.owes_after_repair else []
             self.update(transitions.closed(incident), *unpaid, event)
-            self._node.marks.clear(marks.UNREPORTED)  # a later `Prolog error` is not ours
+            late_report.forget(self._node)  # a later `Prolog error` is not ours

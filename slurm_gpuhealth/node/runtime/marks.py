@@ -20,8 +20,9 @@ NAME = "name"  # the node's name, as slurmd gave it to the last health check
 REFUSED = "refused"  # the Prolog refused a job and could not store that
 OTHERS_REASON = "others-reason"  # the node last had someone else's reason, and not one of Slurm's own
 PAUSE = "pause"  # when the pause ends, by the clock and by the uptime
-# These three belong to `incident.late_report`.
+# These four belong to `incident.late_report`.
 UNREPORTED = "unreported"  # slurmd may yet report a refusal; the job and the time, if its Epilog can settle that
+REFUSED_ON = "refused-on"  # the nodes of the refused jobs that have several and cannot be requeued
 ANSWERING = "answering"  # the uptime since which the controller has answered, and when it started
 QUIET = "quiet"  # the uptime since which slurmd has had no cause to report again
 
