@@ -48,15 +48,21 @@ class Jobs:
                 return JobState(int(number), address, state, *flags, nodes, "" if comment == "(null)" else comment)
         return None
 
-    def name(self, job_id: int) -> str | None:
+    def _first_line(self, job_id: int, states: str, form: str) -> str:
         try:
-            return (
-                self._call("squeue", "-a", "-h", "-t", "all", "-j", str(job_id), "-o", "%j").partition("\n")[0] or None
-            )
+            return self._call("squeue", "-a", "-h", "-t", states, "-j", str(job_id), "-o", form).partition("\n")[0]
         except SlurmError as error:
             if "Invalid job id" in str(error):
-                return None
+                return ""
             raise
+
+    def name(self, job_id: int) -> str | None:
+        return self._first_line(job_id, "all", "%j") or None
+
+    def end_time(self, job_id: int) -> int | None:
+        """Return when the job was cancelled or failed, if it was and Slurm still knows it."""
+        ended = self._first_line(job_id, "CANCELLED,FAILED", "%e")
+        return int(ended) if ended.isdecimal() else None
 
     def comment(self, job_id: int) -> str:
         """Return the comment that the job's owner gave it. The id of an array's last task lists the other tasks too."""

@@ -16,7 +16,10 @@ class Site:
     def __init__(self, folder):
         self.node = SimpleNamespace(name="node01", marks=Marks(str(folder), "b" * 36, usable=True, read_only=False))
         self.now, self.started, self.jobs, self.is_up = 1_800_000_000, 1_700_000_000, {}, True
-        self.drained, self.on_node = {"node01", "node03"}, []
+        self.drained, self.on_node, self.ended = {"node01", "node03"}, [], None
+
+    def end_time(self, job_id):
+        return self.ended
 
     def nodes(self, with_gpus):
         return {name: SimpleNamespace(drained=name in self.drained) for name in ("node01", "node02", "node03")}
@@ -69,10 +72,28 @@ def test_a_refusal_whose_epilog_follows_at_once_delays_nothing(site, state, is_b
 @pytest.mark.parametrize("change", [{"is_up": False}, {"started": 1_800_000_002}, {"now": 1_800_000_030}])
 def test_an_epilog_settles_nothing_if_the_controller_is_away_or_has_restarted_or_if_it_is_late(site, change):
     site.refuse()
+    site.ended = site.now
     vars(site).update(change)
     site.epilog()
     site.is_up = True
     assert site.wait() == 20
+
+
+@pytest.mark.parametrize(
+    ("ended", "started", "nodes", "seconds"),
+    [(1, -9, "node01", 0), (30, -9, "node01", 620), (5, 2, "node01", 620), (1, -9, "node[01-02]", 620)],
+)
+def test_where_no_epilog_of_ours_runs_the_jobs_end_time_settles_the_refusal(site, ended, started, nodes, seconds):
+    site.refuse(is_batch=False, nodes=nodes)
+    site.ended, site.started, site.now = site.now + ended, site.now + started, site.now + 60
+    assert site.wait() == seconds
+
+
+def test_a_prolog_that_someone_runs_by_hand_leaves_an_earlier_refusal_as_it_was(site):
+    site.refuse(is_batch=False)
+    late_report.expect(site.node, 900, None)
+    site.epilog()
+    assert site.wait() == 0
 
 
 def test_of_two_refusals_the_second_epilog_settles_both_unless_the_first_is_in_doubt(site):

@@ -10,7 +10,8 @@ the Prolog ends. But slurmd repeats it every 15 s, even after the job has left t
 
 Slurm does not show whether a report is still to come. So every refusal counts as unreported, unless the job was
 running when it was refused, and its Epilog followed at once and reached a controller that had not restarted. A job that
-cannot be requeued must also have no other node that is drained, since that node may have ended it.
+cannot be requeued must also have no other node that is drained, since that node may have ended it. The Epilog of a job
+without GPUs starts no Python, so the time at which Slurm ended the job counts too.
 """
 
 from __future__ import annotations
@@ -54,6 +55,20 @@ def _another_node_may_have_refused(node: Node, slurm: Slurm) -> bool:
     return any(name in states and states[name].drained for name in NodeList(shared).names() if name != node.name)
 
 
+def _followed_at_once(slurm: Slurm, refused: int, ended: float) -> bool:
+    """Whether the job ended soon after its refusal, under a controller that has not restarted since."""
+    started = _controller_start(slurm)
+    return started.isdecimal() and int(started) <= refused and ended < refused + _EPILOG_FOLLOWS
+
+
+def _is_settled_by_its_end(node: Node, slurm: Slurm) -> bool:
+    job, _, refused = (node.marks.get(marks.UNREPORTED) or "").partition(" ")
+    if not job or node.marks.get(marks.REFUSED_ON):
+        return False
+    ended = Jobs(slurm).end_time(int(job))
+    return ended is not None and _followed_at_once(slurm, int(refused), ended)
+
+
 def expect(node: Node, job_id: int, deadline: Deadline) -> None:
     """Note that the Prolog refuses this job. Of several refusals, the last job's Epilog can settle all."""
     earlier = node.marks.get(marks.UNREPORTED)
@@ -64,12 +79,15 @@ def expect(node: Node, job_id: int, deadline: Deadline) -> None:
     node.marks.set(marks.UNREPORTED, f"{job_id} {first_refused}")
     with suppress(SlurmError):
         job = Jobs(Slurm.for_node(node, deadline)).find(str(job_id))
-        if job is None and earlier is None:  # someone ran the Prolog by hand
-            forget(node)
+        if job is None:  # someone ran the Prolog by hand
+            if earlier:
+                node.marks.set(marks.UNREPORTED, earlier)
+            else:
+                forget(node)
             return
-        if job and _can_be_requeued(job):
+        if _can_be_requeued(job):
             return
-        if job and job.state in ("RUNNING", "CONFIGURING"):
+        if job.state in ("RUNNING", "CONFIGURING"):
             if job.nodes != node.name:
                 node.marks.set(marks.REFUSED_ON, ",".join(filter(None, (node.marks.get(marks.REFUSED_ON), job.nodes))))
             return
@@ -82,21 +100,25 @@ def job_ends(node: Node, job_id: int, deadline: Deadline) -> None:
     job, _, refused = mark.partition(" ")
     if job != str(job_id):
         return
-    with suppress(SlurmError):
+    try:
         slurm = Slurm.for_node(node, deadline)
-        started = _controller_start(slurm)
-        is_prompt = (
-            started.isdecimal() and int(started) <= int(refused) and time.time() < int(refused) + _EPILOG_FOLLOWS
+        in_doubt = not _followed_at_once(slurm, int(refused), time.time()) or _another_node_may_have_refused(
+            node, slurm
         )
-        if is_prompt and _another_node_may_have_refused(node, slurm):
-            node.marks.set(marks.UNREPORTED)
-        elif is_prompt and node.marks.get(marks.UNREPORTED) == mark:
-            forget(node)
+    except SlurmError:
+        in_doubt = True
+    if in_doubt:
+        node.marks.set(marks.UNREPORTED)
+    elif node.marks.get(marks.UNREPORTED) == mark:
+        forget(node)
 
 
 def may_come(node: Node, slurm: Slurm, refused_jobs: Sequence[int]) -> bool:
     """Whether a report may still come. The wait begins with the first call, and again if the controller restarts."""
     if node.marks.get(marks.UNREPORTED) is None:
+        return False
+    if _is_settled_by_its_end(node, slurm):
+        forget(node)
         return False
     now, started = int(host.uptime()), _controller_start(slurm)
     since, _, started_before = (node.marks.get(marks.ANSWERING) or "").partition(" ")
