@@ -283,7 +283,7 @@ def test_no_job_is_requeued_until_the_drain_is_through_and_a_heterogeneous_one_i
 
 def test_an_output_name_that_other_jobs_would_match_is_not_read():
     assert pattern("%x-%j.out", {"j": "7"}) == "*-7.out"
-    with pytest.raises(OSError, match="cannot be told"):
+    with pytest.raises(OSError, match="may be another job's"):
         pattern("%x.out", {"j": "7"})
 
 
