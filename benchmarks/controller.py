@@ -31,6 +31,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from statistics import median_low
 from typing import NamedTuple
 
 from benchmarks.timing import print_table
@@ -131,9 +132,15 @@ def sweep(cluster: Cluster, seconds: float) -> None:
 def healthy(size: int, test_seconds: float) -> tuple[Load, Load]:
     """The load of an hour's health checks, and that of one sweep."""
     with fleet(size) as cluster:
-        usual, store = health_check(cluster), helpers.store_of(cluster)
-        store.save(memos={"asked_slurm": (store.memo("asked_slurm")[0], time.time() - 2 * HOUR)})
-        hourly = health_check(cluster)
+        store = helpers.store_of(cluster)
+
+        def hourly_check() -> Load:
+            store.save(memos={"asked_slurm": (store.memo("asked_slurm")[0], time.time() - 2 * HOUR)})
+            return health_check(cluster)
+
+        # Medians, since a ping from slurmctld can fall into any one measurement.
+        usual = median_low(health_check(cluster) for _ in range(5))
+        hourly = median_low(hourly_check() for _ in range(5))
         expect(hourly.rpcs, "the hourly call")
         hour = total((HOUR / INTERVAL - 1, usual), (1, hourly))
         return hour, load_of(cluster, partial(sweep, cluster, test_seconds))
