@@ -18,7 +18,7 @@ from slurm_gpuhealth.model.deadline import Deadline
 from slurm_gpuhealth.model.nodes import NodeState
 from slurm_gpuhealth.policy.ownership import PROLOG_ERROR
 from slurm_gpuhealth.slurm.client import FIELD, Slurm
-from slurm_gpuhealth.slurm.drain import DrainManager, drained_by_a_prolog
+from slurm_gpuhealth.slurm.drain import RESUMED, DrainManager, drained_by_a_prolog
 
 # slurmd answers srun first, and then makes two calls to the controller, each of which may take 10 s.
 _TIME_TO_REPORT = 20
@@ -90,8 +90,9 @@ def _undo(slurm: Slurm, before: Before) -> str:
         # If someone resumed the node while our Prolog ran, slurmd's report may still be on its way.
         _wait_for_drain(slurm, before.state.name)
         if before.state.reason == PROLOG_ERROR and drains.reason_time() > before.time:
-            # Another command has undone its drain. So this one is new, and ours.
-            before = before._replace(state=before.state._replace(flags=before.state.flags - {"DRAIN"}, reason=""))
+            # Another command has undone its drain, so this one is ours. Slurm 24.11 keeps that command's reason.
+            left = RESUMED if drains.read().reason == RESUMED else ""
+            before = before._replace(state=before.state._replace(flags=before.state.flags - {"DRAIN"}, reason=left))
     if not slurm_would_drain(before.state):
         if (state := drains.read()).drained and state.reason == PROLOG_ERROR != before.state.reason:
             # It was resumed while our Prolog ran. It stays drained, for the reason that it had.

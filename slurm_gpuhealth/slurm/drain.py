@@ -7,7 +7,7 @@ from slurm_gpuhealth.model.nodes import NodeState
 from slurm_gpuhealth.policy.ownership import PREFIX, PROLOG_ERROR, Owner, owner, resume_blocker
 from slurm_gpuhealth.slurm.client import Slurm
 
-_RESUMED = "resumed by gpuhc"
+RESUMED = "resumed by gpuhc"
 
 
 def drained_by_a_prolog(before: NodeState, state: NodeState) -> bool:
@@ -63,7 +63,7 @@ class DrainManager:
         if blocker := resume_blocker(state):
             raise SlurmError(f"{self._node} cannot be resumed: {blocker}")
         # Some versions leave the reason on a resumed node, and a later DRAIN flag would make ours look current.
-        self.slurm.update(self._node, "State=RESUME", f"Reason={_RESUMED}")
+        self.slurm.update(self._node, "State=RESUME", f"Reason={RESUMED}")
         after = self.read()
         if owner(after) is Owner.US:
             raise SlurmError(f"{self._node} is still drained, though scontrol accepted the RESUME")
@@ -73,7 +73,7 @@ class DrainManager:
         """Remove the drain that a failed Prolog has added. Unlike RESUME, UNDRAIN keeps DOWN and a pending reboot."""
         if not drained_by_a_prolog(before, state):
             raise SlurmError(f"{self._node} was not drained by a failed Prolog")
-        reason = [] if state.reason == before.reason else [f"Reason={before.reason or _RESUMED}"]
+        reason = [] if state.reason == before.reason else [f"Reason={before.reason or RESUMED}"]
         self.slurm.update(self._node, "State=UNDRAIN", *reason)
         after = self.read()
         if drained_by_a_prolog(before, after):

@@ -4,9 +4,11 @@ import json
 import os
 import signal
 import sys
+import time
 
 import pytest
 
+from slurm_gpuhealth.slurm.drain import RESUMED
 from tests import helpers, release
 from tests.helpers import report, write_script
 
@@ -201,12 +203,14 @@ def test_a_command_that_began_during_anothers_drain_undoes_its_own(make_cluster)
     helpers.drain_as_someone_else(cluster, "Prolog error")
     command = cluster.start("gpuhc", "history", "node01")
     cluster.wait((work / "began").exists, "the Prolog")
-    cluster.scontrol("update", "NodeName=node01", "State=UNDRAIN")
+    began = int(time.time())
+    cluster.wait(lambda: time.time() >= began + 1, "the next second, since Slurm dates a reason no more exactly")
+    cluster.scontrol("update", "NodeName=node01", "State=UNDRAIN", f"Reason={RESUMED}")  # as the other command does
     (work / "go").touch()
     assert "has undone that drain" in "".join(command.communicate()) and not cluster.node("node01").drained
 
 
-@pytest.mark.parametrize(("reason", "afterwards"), [("Prolog error", (False, "")), ("fan", (True, "fan"))])
+@pytest.mark.parametrize(("reason", "afterwards"), [("Prolog error", None), ("fan", "fan")])
 def test_a_failure_that_slurmd_reports_late_is_undone_on_a_node_that_was_resumed_meanwhile(cluster, reason, afterwards):
     """slurmd answers srun before it tells the controller. Here the test makes that report, after the third read."""
     helpers.drain_as_someone_else(cluster, reason)
@@ -225,4 +229,4 @@ def test_a_failure_that_slurmd_reports_late_is_undone_on_a_node_that_was_resumed
     cluster.wait(lambda: len(calls()) > 3 or undoing.poll() is not None, "the wait for the report")
     helpers.drain_as_someone_else(cluster, "Prolog error")
     assert undoing.communicate() == ("", "")
-    assert (cluster.node("node01").drained, cluster.node("node01").reason) == afterwards
+    assert (state.reason if (state := cluster.node("node01")).drained else None) == afterwards
