@@ -97,7 +97,8 @@ class Chaos:
 
     def clear(self, *kinds, name=None):
         for key in [key for key in self.undo if (not kinds or key[0] in kinds) and name in (None, key[1])]:
-            self.undo.pop(key)()
+            if undo := self.undo.pop(key, None):  # an earlier one may have needed the controller, and started it
+                undo()
 
     def lasts(self, kind, name, undo):
         self.undo[kind, name] = undo
