@@ -147,6 +147,16 @@ def output_format(*fields: str) -> str:
     return ",".join(f"{field}:{FIELD}" for field in fields[:-1]) + f",{fields[-1]}:{RECORD}"
 
 
+def list_job(call: Callable[..., str], job: int | str, *options: str) -> str:
+    """Return what squeue prints of one job, or "" if Slurm does not know it, which squeue reports as an error."""
+    try:
+        return call("squeue", *options, "-j", str(job))
+    except SlurmError as error:
+        if "Invalid job id" in str(error):
+            return ""
+        raise
+
+
 def _problem(name: str, lines: Sequence[str]) -> str:
     last = next((line for line in lines if line.startswith("Error creating")), lines[-1])
     if hidden := re.search(r"slurm_load_(node|partition).*permission denied", last):

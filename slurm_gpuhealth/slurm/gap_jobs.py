@@ -11,7 +11,7 @@ from typing import NamedTuple
 from slurm_gpuhealth.config.settings import Sweep
 from slurm_gpuhealth.errors import SlurmError
 from slurm_gpuhealth.policy.gaps import Minutes, Seen
-from slurm_gpuhealth.slurm.client import Slurm
+from slurm_gpuhealth.slurm.client import Slurm, list_job
 
 _PREFIX = "gpuhc-test-"
 _LOWEST_PRIORITY = "--nice=2147483645"
@@ -46,12 +46,7 @@ class GapJobs:
         self._call("scontrol", "release", str(job_id))
 
     def show(self, job_id: int) -> Shown:
-        try:
-            listed = self._call("squeue", "--local", "-ah", "-t", "all", "-j", str(job_id), "-o", "%U %T %Q %S %e %j")
-        except SlurmError as error:
-            if "Invalid job id" in str(error):
-                return Shown(Seen.GONE)
-            raise
+        listed = list_job(self._call, job_id, "--local", "-ah", "-t", "all", "-o", "%U %T %Q %S %e %j")
         fields = listed.split(maxsplit=5)
         # A controller that has lost its state gives the id to another job.
         if len(fields) < 6 or (fields[0], fields[5].strip()) != (self._uid, self._name):

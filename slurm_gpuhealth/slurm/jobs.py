@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from slurm_gpuhealth.config.nodelist import NodeList
 from slurm_gpuhealth.errors import SlurmError
-from slurm_gpuhealth.slurm.client import FIELD, RECORD, Slurm, gpus_in, output_format
+from slurm_gpuhealth.slurm.client import FIELD, RECORD, Slurm, gpus_in, list_job, output_format
 
 _FIELDS = ("JobID", "JobArrayID", "State", "BatchFlag", "Requeue", "RestartCnt", "NodeList", "admin_comment")
 
@@ -32,13 +32,7 @@ class Jobs:
         return self._read(("job", name), lambda found: JobState(*found) if found else None, lambda: self._list(name))
 
     def _list(self, name: str) -> JobState | None:
-        columns = output_format(*_FIELDS)
-        try:
-            listed = self._call("squeue", "--local", "-a", "-h", "-t", "all", "-j", name, "-O", columns)
-        except SlurmError as error:
-            if "Invalid job id" in str(error):
-                return None
-            raise
+        listed = list_job(self._call, name, "--local", "-a", "-h", "-t", "all", "-O", output_format(*_FIELDS))
         for record in listed.split(RECORD):
             fields = [field.strip() for field in record.split(FIELD, len(_FIELDS) - 1)]
             if len(fields) == len(_FIELDS) and name in fields[:2]:
@@ -49,12 +43,7 @@ class Jobs:
         return None
 
     def _first_line(self, job_id: int, states: str, form: str) -> str:
-        try:
-            return self._call("squeue", "-a", "-h", "-t", states, "-j", str(job_id), "-o", form).partition("\n")[0]
-        except SlurmError as error:
-            if "Invalid job id" in str(error):
-                return ""
-            raise
+        return list_job(self._call, job_id, "-a", "-h", "-t", states, "-o", form).partition("\n")[0]
 
     def name(self, job_id: int) -> str | None:
         return self._first_line(job_id, "all", "%j") or None

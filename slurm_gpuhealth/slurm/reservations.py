@@ -8,12 +8,13 @@ from collections.abc import Collection
 from slurm_gpuhealth.config.nodelist import NodeList
 from slurm_gpuhealth.errors import SlurmError
 from slurm_gpuhealth.model.reservations import Placement, Reservation
-from slurm_gpuhealth.slurm.client import FIELD, RECORD, Slurm, output_format
+from slurm_gpuhealth.slurm.client import FIELD, RECORD, Slurm, list_job, output_format
 
 _JOB_FIELDS = (
     *("JobID", "JobArrayID", "State", "RestartCnt", "NodeList", "Reservation"),
     *("UserID", "Partition", "ReqNodes", "ExcNodes", "EligibleTime", "TimeLimit"),
 )
+_LISTING = ("--local", "-a", "-h", "-O", output_format(*_JOB_FIELDS))
 
 
 def _names(text: str) -> frozenset[str]:
@@ -67,20 +68,12 @@ class Reservations:
     def all(self) -> dict[str, Reservation]:
         return parse(self._call("scontrol", "-o", "show", "reservation"))
 
-    def _jobs(self, *selection: str) -> list[Placement]:
-        columns = output_format(*_JOB_FIELDS)
-        return parse_jobs(self._call("squeue", "--local", "-a", "-h", *selection, "-O", columns))
-
     def job(self, job_id: int) -> Placement | None:
-        try:
-            return next((job for job in self._jobs("-t", "all", "-j", str(job_id)) if job.id == job_id), None)
-        except SlurmError as error:
-            if "Invalid job id" in str(error):
-                return None
-            raise
+        listed = list_job(self._call, job_id, *_LISTING, "-t", "all")
+        return next((job for job in parse_jobs(listed) if job.id == job_id), None)
 
     def jobs_in(self, name: str) -> list[Placement]:
-        return self._jobs("-R", name)
+        return parse_jobs(self._call("squeue", *_LISTING, "-R", name))
 
     def create(self, name: str, nodes: Collection[str], uid: int, idle_minutes: int) -> bool:
         """Reserve the nodes for a user, whatever runs on them. Return False if the name is taken.
