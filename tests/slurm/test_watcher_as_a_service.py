@@ -56,18 +56,29 @@ def test_one_that_starts_before_slurm_can_tell_takes_the_name_when_slurmd_is_up(
     cluster.wait(lambda: cluster.node("node01").drained, "the drain")
 
 
-def test_where_scontrol_knows_no_alias_it_takes_the_name_that_the_health_check_is_given(make_cluster):
+@pytest.mark.parametrize("renamed", [False, True])
+def test_where_scontrol_knows_no_alias_it_takes_the_name_that_the_health_check_is_given(make_cluster, renamed):
     """slurmd finds itself by its full host name, and `scontrol show aliases` does not."""
     node = "NodeName=gpu7 NodeHostname=rack1.example.org NodeAddr=127.0.0.1 Port=17100 CPUs=8"
     cluster = make_cluster(nodes=1, conf=[node], health_check_interval=600)
-    one_node_only(cluster)
     cluster.stop_daemon("node01")
+    cluster.wait(lambda: not cluster.processes("node01"), "node01's health check to end")
+    one_node_only(cluster)
     (cluster.dir / "hosts").write_text("127.0.0.1 localhost\n127.0.0.2 rack1.example.org rack1\n")
     cluster.run("sh", "-c", f"mount --bind {cluster.dir}/hosts /etc/hosts && hostname rack1").check_returncode()
-    cluster.start("slurmd", "-D", stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+    def wait_for_name(name):
+        log = str(cluster["node01"].dir / "state/gpuhc.log")
+        cluster.wait(lambda: f"{name} watch: info: watching" in (files.read_text(log) or ""), f"the name {name}")
+
+    if renamed:
+        cluster.health_check("node01")
     cluster.start("gpuhc", "watch")
-    log = str(cluster["node01"].dir / "state/gpuhc.log")
-    cluster.wait(lambda: "gpu7 watch: info: watching" in (files.read_text(log) or ""), "the name")
+    if renamed:
+        wait_for_name("node01")
+        wait_for_verdict(cluster)
+    cluster.start("slurmd", "-D", stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    wait_for_name("gpu7")
     assert report(cluster.gpuhc("check", "--json"))["node"] == "gpu7"
 
 

@@ -76,6 +76,7 @@ class Watcher:
             signal.signal(number, lambda *_: None)
         self._stopping = False
         self._ask_name_at: Deadline | None = Deadline(0)
+        self._name_in_hooks: str | None = None
 
     def run(self) -> None:
         while not self._stopping:
@@ -125,8 +126,12 @@ class Watcher:
     def _has_another_name(self, node: Node) -> bool:
         """Whether Slurm has another name for this node, which the watcher then adopts.
 
-        At boot the watcher can start before Slurm can give the name, so it keeps asking until it gets one.
+        At boot the watcher can start before Slurm can give the name, so it keeps asking until it gets one. It
+        asks again when slurmd gives the health check a new name, as after the node was renamed in slurm.conf.
         """
+        if (given := node.marks.get(marks.NAME)) not in (None, self._name, self._name_in_hooks):
+            self._ask_name_at = Deadline(0)
+        self._name_in_hooks = given
         if not self._ask_name_at or not self._ask_name_at.expired:
             return False
         name = None
