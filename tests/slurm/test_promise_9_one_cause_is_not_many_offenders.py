@@ -105,6 +105,23 @@ def test_a_job_is_not_requeued_once_it_has_provoked_a_fault_on_three_nodes(make_
     cluster.wait(lambda: sum(offences_of(cluster, name) for name in reasons(cluster)) == 2, "the third to be excused")
 
 
+@pytest.mark.parametrize("mishap", ["exit 1", "kill -KILL $PPID; exit 1"], ids=["refused", "killed"])
+def test_a_search_that_ends_just_after_it_has_found_the_cause_leaves_no_offence(make_cluster, mishap):
+    cluster = make_cluster(nodes=2)
+    cluster.configure(epilog={"diag_level": 0}, recovery={"auto": False})
+    messages = with_notifications(cluster)
+    calls = helpers.spy_on_slurm(cluster, f'case "$*" in update*Extra=*cause=*) {mishap} ;; esac')
+    cluster.run("srun", "-N2", "--gres=gpu:8", "sh", "-c", "inject $SLURMD_NODENAME xid119 0; exit 1")
+    cluster.wait(lambda: not cluster.run("squeue", "-h").stdout, "the Epilogs")
+    messages()
+    assert any("cause=" in call for call in calls())
+
+    helpers.spy_on_slurm(cluster)
+    cluster.configure(recovery={"auto": True})
+    recover(cluster)
+    assert [offences_of(cluster, name) for name in cluster.names] == [0, 0]
+
+
 def test_a_wrong_setting_drains_within_the_limit_reboots_nothing_and_ends_with_the_setting(make_cluster):
     cluster = make_cluster(nodes=4)
     for name in cluster.names[1:]:

@@ -208,13 +208,21 @@ def look(node: Node, *, may_announce: bool = True) -> bool:
         return not comparison.is_alone
 
 
+def _is_unmarked(node: Node, own: Sighting) -> bool:
+    """Whether the incident still lacks the cause, as when a look was cut short after it had stored the sighting."""
+    incident = node.store.incident()
+    if not (incident and own.cause and own.incident and incident.id.startswith(own.incident)):
+        return False
+    return transitions.cause_found(incident, own.cause, own.shared, culprit=own.culprit).faults != incident.faults
+
+
 def is_undecided(node: Node) -> bool:
     """Whether another look could change who is blamed for the newest failure."""
     if cause_search.news(node, node.recall(memos.CAUSES_READ), causes.TOGETHER):
         return True
     newest = cause_search.own_sightings(node)[-1:] if node.recall(memos.SIGHTINGS) else []
     recent = [one for one in newest if abs(time.time() - one.at) <= causes.TOGETHER and _stands(node, one)]
-    return any(not one.cause or one.culprit for one in recent)
+    return any(not one.cause or one.culprit for one in recent) or any(_is_unmarked(node, one) for one in newest)
 
 
 def decide_now(node: Node) -> None:
