@@ -8,7 +8,7 @@ from typing import NamedTuple
 from slurm_gpuhealth.config.nodelist import NodeList
 from slurm_gpuhealth.fleet.selection import fold
 from slurm_gpuhealth.model.nodes import NodeState
-from slurm_gpuhealth.slurm.client import FIELD, ON_A_NODE, RECORD, Slurm, gpus_in, output_format
+from slurm_gpuhealth.slurm.client import ON_A_NODE, Slurm, gpus_in, output_format, parse_records
 
 _LONGEST_LIST = 50_000  # Linux takes 128 KB in one argument
 
@@ -24,11 +24,6 @@ class Waiting(NamedTuple):
     idle_gpus: int
 
 
-def _records(text: str, fields: int) -> list[list[str]]:
-    records = ([field.strip() for field in record.split(FIELD)] for record in text.split(RECORD))
-    return [record for record in records if len(record) == fields]
-
-
 def waiting(slurm: Slurm, nodes: Sequence[NodeState]) -> dict[str, Waiting]:
     """Return the jobs and the idle GPUs of each node. This takes two Slurm calls, or none if `nodes` is empty."""
     if not nodes:
@@ -38,14 +33,16 @@ def waiting(slurm: Slurm, nodes: Sequence[NodeState]) -> dict[str, Waiting]:
     columns = output_format("JobArrayID", "UserName", "EndTime", "NodeList")
     only = ("-w", names) if fits else ()
     listed = slurm.call("squeue", "--local", "-a", "-h", *only, "-t", ",".join(ON_A_NODE), "-O", columns)
-    for job, user, end, on in _records(listed, 4):
+    for job, user, end, on in parse_records(listed, 4):
         for name in jobs.keys() & set(NodeList(on).names() if on else ()):
             jobs[name].append(AwaitedJob(job, user, int(end) if end.isdecimal() else None))
     only = ("-n", names) if fits else ()
     columns = output_format("NodeList", "Gres", "GresUsed")
     listed = slurm.call("sinfo", "--local", "-a", "-h", "-e", *only, "-O", columns)
     idle = {
-        name: gpus_in(gres) - gpus_in(used) for on, gres, used in _records(listed, 3) for name in NodeList(on).names()
+        name: gpus_in(gres) - gpus_in(used)
+        for on, gres, used in parse_records(listed, 3)
+        for name in NodeList(on).names()
     }
     return {
         node.name: Waiting(

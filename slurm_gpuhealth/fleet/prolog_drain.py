@@ -17,7 +17,7 @@ from slurm_gpuhealth.errors import SlurmError
 from slurm_gpuhealth.model.deadline import Deadline
 from slurm_gpuhealth.model.nodes import NodeState
 from slurm_gpuhealth.policy.ownership import PROLOG_ERROR
-from slurm_gpuhealth.slurm.client import FIELD, Slurm
+from slurm_gpuhealth.slurm.client import Slurm, output_format, parse_records
 from slurm_gpuhealth.slurm.drain import RESUMED, DrainManager, drained_by_a_prolog
 
 # slurmd answers srun first, and then makes two calls to the controller, each of which may take 10 s.
@@ -45,9 +45,8 @@ def slurm_would_drain(state: NodeState) -> bool:
 
 
 def _jobs(slurm: Slurm, *which: str) -> list[list[str]]:
-    columns = ",".join(f"{field}:{FIELD}" for field in _JOB_FIELDS)
-    rows = (line.split(FIELD) for line in slurm.call("squeue", "-a", "-h", *which, "-O", columns).split("\n"))
-    return [[field.strip() for field in row[: len(_JOB_FIELDS)]] for row in rows if len(row) >= len(_JOB_FIELDS)]
+    listed = slurm.call("squeue", "-a", "-h", *which, "-O", output_format(*_JOB_FIELDS))
+    return parse_records(listed, len(_JOB_FIELDS))
 
 
 def _job_that_may_have_failed(slurm: Slurm, before: Before) -> str | None:

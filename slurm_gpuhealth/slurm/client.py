@@ -147,6 +147,12 @@ def output_format(*fields: str) -> str:
     return ",".join(f"{field}:{FIELD}" for field in fields[:-1]) + f",{fields[-1]}:{RECORD}"
 
 
+def parse_records(text: str, fields: int) -> list[list[str]]:
+    """Read what sinfo or squeue prints for an `output_format` of that many fields. The last may hold a user's text."""
+    records = ([field.strip() for field in record.split(FIELD, fields - 1)] for record in text.split(RECORD))
+    return [record for record in records if len(record) == fields]
+
+
 def list_job(call: Callable[..., str], job: int | str, *options: str) -> str:
     """Return what squeue prints of one job, or "" if Slurm does not know it, which squeue reports as an error."""
     try:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from slurm_gpuhealth.config.nodelist import NodeList
 from slurm_gpuhealth.errors import SlurmError
-from slurm_gpuhealth.slurm.client import FIELD, RECORD, Slurm, gpus_in, list_job, output_format
+from slurm_gpuhealth.slurm.client import FIELD, RECORD, Slurm, gpus_in, list_job, output_format, parse_records
 
 _FIELDS = ("JobID", "JobArrayID", "State", "BatchFlag", "Requeue", "RestartCnt", "NodeList", "admin_comment")
 
@@ -33,9 +33,8 @@ class Jobs:
 
     def _list(self, name: str) -> JobState | None:
         listed = list_job(self._call, name, "--local", "-a", "-h", "-t", "all", "-O", output_format(*_FIELDS))
-        for record in listed.split(RECORD):
-            fields = [field.strip() for field in record.split(FIELD, len(_FIELDS) - 1)]
-            if len(fields) == len(_FIELDS) and name in fields[:2]:
+        for fields in parse_records(listed, len(_FIELDS)):
+            if name in fields[:2]:
                 number, address, state, batch, requeue, restarts, nodes, comment = fields
                 address = number if "[" in address else address  # an array's waiting tasks, a list that is cut short
                 flags = (batch != "0", requeue != "0", int(restarts))
