@@ -181,9 +181,9 @@ OURS = {"State": "UP", "DisableRootJobs": "NO", "MaxTime": "1-00:00:00", "RootOn
 OURS |= {"PreemptMode": "CANCEL", "PriorityTier": "0"}
 
 
-def advice(site=None, ours=None, of_the_node=("gpu", "gpuhc")):
+def advice(site=None, ours=None, of_the_node=("gpu", "gpuhc"), config=CONFIG):
     partitions = {"gpu": {"PriorityTier": "1"}, "gpuhc": OURS | (ours or {})}
-    return [finding.summary for finding in doctor.judge(CONFIG, SITE | (site or {}), partitions, of_the_node)]
+    return [finding.summary for finding in doctor.judge(config, SITE | (site or {}), partitions, of_the_node)]
 
 
 @pytest.mark.parametrize(
@@ -201,6 +201,7 @@ def advice(site=None, ours=None, of_the_node=("gpu", "gpuhc")):
         ({"ours": {"State": "DOWN"}}, "State=DOWN"),
         ({"ours": {"DisableRootJobs": "YES"}}, "DisableRootJobs"),
         ({"ours": {"RootOnly": "NO"}}, "users can submit"),
+        ({"config": CONFIG._replace(recovery=Recovery(auto=False))}, "recovery.auto"),
     ],
 )
 def test_doctor_names_what_the_site_lacks(change, words):

@@ -52,6 +52,8 @@ def judge(
     config: Config, settings: Settings, partitions: Mapping[str, Settings], of_the_node: Collection[str]
 ) -> Iterator[Finding]:
     name = config.sweep.partition
+    if not config.recovery.auto:
+        yield advice(_CHECK, "recovery.auto is false, so no gap test is submitted", "set recovery.auto = true")
     if name not in of_the_node or name not in partitions:
         line = f"PartitionName={name} Nodes=ALL Hidden=YES RootOnly=YES PriorityTier=0 PreemptMode=CANCEL"
         summary = f"this node is not in partition {name}, so no gap test can run on it"
