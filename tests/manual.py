@@ -35,18 +35,22 @@ class Procedure:
         self.commands = [
             command
             for block in blocks(ROOT / "docs" / page, "console")
-            for command in re.findall(r"^(\w*)\$ (.*)\n((?:(?!\w*\$ ).*\n)*)", block, re.MULTILINE)
+            for command in re.findall(r"^(\w*)\$ ((?:.*\\\n)*.*)\n((?:(?!\w*\$ ).*\n)*)", block, re.MULTILINE)
         ]
 
+    def _here(self, text):
+        for original, stand_in in self.stand_ins.items():
+            text = text.replace(original, stand_in)
+        return text
+
     def configure(self):
-        self.cluster.configure(**tomli.loads(self.settings.pop(0)))
+        self.cluster.configure(**tomli.loads(self._here(self.settings.pop(0))))
 
     def run(self, start, exit_code=0, adding=""):
-        """Run the next command, which must begin with `start`, and compare its output with the page's."""
+        """Run the next command, which begins with `start` or `gpuhc start`, and compare its output with the page's."""
         node, command, shown = self.commands.pop(0)
-        assert command.startswith(f"gpuhc {start}")
-        for text, stand_in in self.stand_ins.items():
-            command, shown = command.replace(text, stand_in), shown.replace(text, stand_in)
+        assert command.removeprefix("gpuhc ").startswith(start)
+        command, shown = self._here(command), self._here(shown)
         env = {**self.cluster.env, "NO_COLOR": "1", "COLUMNS": "200", **({"SLURMD_NODENAME": node} if node else {})}
         code, printed = self._on_a_terminal(f"{command} {adding}", env)
         assert shows(shown, printed), f"{command}\nThe page shows:\n{shown}\nIt printed:\n{printed}"

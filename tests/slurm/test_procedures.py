@@ -149,3 +149,42 @@ def test_leave_nhc(make_cluster, follow):
     page.run("config from-nhc")
     page.run("config check")
     page.run("requalify --take-over")
+
+
+def test_monitor(make_cluster, follow):
+    cluster = make_cluster(nodes=2)
+    folders = dict.fromkeys(("/var/lib/prometheus/node-exporter", "/var/www"), str(cluster.dir / "work"))
+    page = follow(cluster, "how-to/monitor.md", folders)
+    page.configure()
+    helpers.break_node(cluster)
+    cluster.wait((cluster.dir / "work/gpuhc.prom").exists, "the metrics")
+    page.settings.pop()  # Slack, which test_notifications.py has
+    page.run("report --output")
+    page.run("report --week")
+
+
+def test_busy_clusters(make_cluster, follow):
+    (lines,) = (block for block in blocks(ROOT / "docs/how-to/busy-clusters.md", "") if "PreemptType" in block)
+    conf = [line for line in lines.splitlines() if "..." not in line]
+    cluster = make_cluster(nodes=2, minors=(0,), conf=conf, health_check_interval=600)
+    page = follow(cluster, "how-to/busy-clusters.md", {"node[17-18]": "node[01-02]"})
+    cluster.configure(recovery={"auto": True})
+    page.configure()
+    page.run("doctor")
+    cluster.configure(nodes=[{"match": "node01", "sweep": {"every": "1s"}}])
+    helpers.tend(cluster, lambda: helpers.events(cluster, "gap-test"), "a gap test")
+    cluster.wait(lambda: not cluster.run("squeue", "-ah").stdout, "its end")
+    page.run("history")
+
+    page.run("advise")
+    page.run("scontrol create reservation")
+    page.configure()
+    page.run("requalify")
+
+
+def test_upgrade_or_remove(make_cluster, follow):
+    cluster = make_cluster(nodes=2, minors=(0,), health_check_interval=600)
+    page = follow(cluster, "how-to/upgrade-or-remove.md", {"/etc/gpuhc": str(cluster.dir / "etc")})
+    check_all(cluster)
+    page.run("doctor")
+    page.run("uninstall")
