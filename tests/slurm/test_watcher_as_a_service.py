@@ -62,7 +62,6 @@ def test_where_scontrol_knows_no_alias_it_takes_the_name_that_the_health_check_i
     node = "NodeName=gpu7 NodeHostname=rack1.example.org NodeAddr=127.0.0.1 Port=17100 CPUs=8"
     cluster = make_cluster(nodes=1, conf=[node], health_check_interval=600)
     cluster.stop_daemon("node01")
-    cluster.wait(lambda: not cluster.processes("node01"), "node01's health check to end")
     one_node_only(cluster)
     (cluster.dir / "hosts").write_text("127.0.0.1 localhost\n127.0.0.2 rack1.example.org rack1\n")
     cluster.run("sh", "-c", f"mount --bind {cluster.dir}/hosts /etc/hosts && hostname rack1").check_returncode()
@@ -71,8 +70,8 @@ def test_where_scontrol_knows_no_alias_it_takes_the_name_that_the_health_check_i
         log = str(cluster["node01"].dir / "state/gpuhc.log")
         cluster.wait(lambda: f"{name} watch: info: watching" in (files.read_text(log) or ""), f"the name {name}")
 
-    if renamed:
-        cluster.health_check("node01")
+    if not renamed:
+        (cluster["node01"].dir / "state/name").unlink()  # slurmd ran a health check before it registered as node01
     cluster.start("gpuhc", "watch")
     if renamed:
         wait_for_name("node01")
