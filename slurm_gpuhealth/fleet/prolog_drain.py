@@ -27,7 +27,7 @@ _POLL = 0.5
 _SETTLE = 1
 _BY_HAND = "if it stays drained, check it and resume it with scontrol"
 _JOB_FIELDS = ("JobID", "RestartCnt", "Partition", "SubmitTime", "StartTime", "EndTime")
-_ENDED_EARLY = ("CANCELLED", "FAILED", "NODE_FAIL", "BOOT_FAIL", "COMPLETING")
+_ENDED = "BOOT_FAIL,CANCELLED,COMPLETED,COMPLETING,DEADLINE,FAILED,NODE_FAIL,OUT_OF_MEMORY,PREEMPTED,TIMEOUT"
 
 
 class Before(NamedTuple):
@@ -50,20 +50,23 @@ def _jobs(slurm: Slurm, *which: str) -> list[list[str]]:
 
 
 def _job_that_may_have_failed(slurm: Slurm, before: Before) -> str | None:
-    """Return a real job whose Prolog may have failed on the node since then. Slurm keeps no record that one did."""
+    """Describe a real job whose Prolog or Epilog may have failed on the node since then.
+
+    Slurm keeps no record that one did, and leaves the reason as it is if the node is drained already.
+    """
 
     def is_since(when: str) -> bool:
         return not when.isdecimal() or int(when) >= before.time
 
-    for job, *_, start, end in _jobs(slurm, "-w", before.state.name, "-t", ",".join(_ENDED_EARLY)):
+    for job, *_, start, end in _jobs(slurm, "-w", before.state.name, "-t", _ENDED):
         if is_since(end) and (before.state.busy or is_since(start)):
-            return job
+            return f"job {job}"
     # A requeued job no longer names its nodes, and counts as submitted when it was requeued.
     for job, restarts, partitions, submitted, *_ in _jobs(slurm, "-t", "PENDING"):
         could_run_here = not set(partitions.split(",")).isdisjoint(before.state.partitions)
         if restarts != "0" and could_run_here and is_since(submitted):
-            return job
-    return None
+            return f"job {job}"
+    return "a job that was completing" if "COMPLETING" in before.state.flags else None
 
 
 def _wait_for_drain(slurm: Slurm, node: str) -> bool:
@@ -104,13 +107,17 @@ def _undo(slurm: Slurm, before: Before) -> str:
     while "COMPLETING" in drains.read().flags and not deadline.expired:  # until then, a job's fate is not known
         time.sleep(_POLL)
     job = _job_that_may_have_failed(slurm, before)
+    # A failed Prolog leaves an old reason with its old time. A new time means that someone has written it again.
+    is_rewritten = before.state.reason not in ("", RESUMED, PROLOG_ERROR) and drains.reason_time() > before.time
     state = drains.read()
     if not state.drained:
         return "it is no longer drained"
-    if not drained_by_a_prolog(before.state, state):
+    if not drained_by_a_prolog(before.state, state) or (is_rewritten and state.reason == before.state.reason):
         return f"it stays drained for another reason: {state.reason}"
+    if state.rebooting and not before.state.rebooting:  # `scontrol reboot ASAP` drains too, and keeps the reason
+        return f"it stays drained, since someone has asked for a reboot; {_BY_HAND}"
     if job:
-        return f"it stays drained, since the Prolog of job {job} may have failed too"
+        return f"it stays drained, since the Prolog or Epilog of {job} may have failed too"
     drains.undo_prolog_drain(before.state, state)
     return "Slurm drained the node, and gpuhc has undone that drain"
 

@@ -152,6 +152,11 @@ def hold_our_prolog(cluster, *command):
     return running, go_on
 
 
+def wait_for_the_next_second(cluster):
+    began = int(time.time())
+    cluster.wait(lambda: time.time() >= began + 1, "the next second, since Slurm's times are no more exact")
+
+
 def test_only_the_commands_own_drain_is_undone(make_site):
     cluster = make_site(1, "Prolog={dir}/site-prolog")
 
@@ -188,6 +193,58 @@ def test_only_the_commands_own_drain_is_undone(make_site):
         assert list(out_of_service(cluster)) == ["node01"]
 
 
+def test_a_drain_that_someone_adds_under_the_nodes_old_reason_stays(make_site):
+    cluster = make_site(1, "Prolog={dir}/site-prolog")
+    cluster.scontrol("update", "NodeName=node01", "State=DOWN", "Reason=bad PSU")
+    _, go_on = hold_our_prolog(cluster, "history", "node01")
+    wait_for_the_next_second(cluster)
+    helpers.drain_as_someone_else(cluster, "bad PSU")
+    go_on()
+    assert out_of_service(cluster) == {"node01": "bad PSU"}
+
+
+def pause_the_undo(cluster):
+    """Let our Prolog fail, and hold the command once the node is drained. Returns a function that ends it."""
+    gate = cluster.dir / "work/gate"
+    helpers.spy_on_slurm(cluster, f"while [ -e {gate} ]; do /bin/sleep 0.1; done")
+    _, go_on = hold_our_prolog(cluster, "history", "node01")
+    gate.touch()
+    (cluster.dir / "go").touch()
+    cluster.wait(lambda: cluster.node("node01").drained, "Slurm's drain")
+    return lambda: (gate.unlink(), go_on())
+
+
+def test_the_drain_of_a_reboot_asap_stays(make_site):
+    cluster = make_site(1, "Prolog={dir}/site-prolog")
+    write_script(cluster.dir / "site-prolog", "exit 0")
+    helpers.start_job(cluster, gpus=0)
+    go_on = pause_the_undo(cluster)
+    cluster.scontrol("reboot", "ASAP", "node01")
+    go_on()
+    assert {"DRAIN", "REBOOT_REQUESTED"} <= cluster.node("node01").flags
+
+
+@pytest.mark.parametrize("ends", ["before", "meanwhile"])
+def test_a_drain_that_hides_the_failed_epilog_of_a_real_job_stays(make_site, ends):
+    cluster = make_site(1, "Prolog={dir}/site-prolog", "Epilog={dir}/site-epilog")
+    end, fail = cluster.dir / "work/end", cluster.dir / "work/fail"
+    write_script(cluster.dir / "site-prolog", "exit 0")
+    epilog = f'[ "$SLURM_JOB_ID" -lt 4294901760 ] || exit 0; until [ -e {fail} ]; do /bin/sleep 0.1; done; exit 1'
+    write_script(cluster.dir / "site-epilog", epilog)
+    cluster.run("sbatch", "--output=/dev/null", f"--wrap=: >{end}.waits; until [ -e {end} ]; do sleep 0.1; done")
+    cluster.wait(end.with_suffix(".waits").exists, "the job")
+    if ends == "before":
+        end.touch()
+        cluster.wait(lambda: "COMPLETING" in cluster.node("node01").flags, "the Epilog")
+        wait_for_the_next_second(cluster)
+    go_on = pause_the_undo(cluster)
+    end.touch()
+    fail.touch()
+    cluster.wait(lambda: not cluster.node("node01").busy, "the Epilog to fail")
+    go_on()
+    assert cluster.node("node01").drained
+
+
 def test_a_prolog_that_fails_after_srun_has_stopped_waiting_is_undone_too(make_site):
     cluster = make_site(1, "Prolog={dir}/site-prolog", "MessageTimeout=2")
     _, go_on = hold_our_prolog(cluster, "history", "node01", "--json")
@@ -203,8 +260,7 @@ def test_a_command_that_began_during_anothers_drain_undoes_its_own(make_cluster)
     helpers.drain_as_someone_else(cluster, "Prolog error")
     command = cluster.start("gpuhc", "history", "node01")
     cluster.wait((work / "began").exists, "the Prolog")
-    began = int(time.time())
-    cluster.wait(lambda: time.time() >= began + 1, "the next second, since Slurm dates a reason no more exactly")
+    wait_for_the_next_second(cluster)
     cluster.scontrol("update", "NodeName=node01", "State=UNDRAIN", f"Reason={RESUMED}")  # as the other command does
     (work / "go").touch()
     assert "has undone that drain" in "".join(command.communicate()) and not cluster.node("node01").drained
