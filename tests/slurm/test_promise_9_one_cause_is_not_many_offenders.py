@@ -5,7 +5,8 @@ import shutil
 
 import pytest
 
-from slurm_gpuhealth.policy import offences
+from slurm_gpuhealth.node.runtime import memos
+from slurm_gpuhealth.policy import offences, sightings
 from tests import helpers
 from tests.helpers import report, steps, store_of
 
@@ -120,6 +121,46 @@ def test_a_search_that_ends_just_after_it_has_found_the_cause_leaves_no_offence(
     cluster.configure(recovery={"auto": True})
     recover(cluster)
     assert [offences_of(cluster, name) for name in cluster.names] == [0, 0]
+
+
+def fail_unseen_by_each_other(make_cluster):
+    """One job leaves a fault on two nodes, and Slurm refuses to show either's sighting."""
+    cluster = make_cluster(nodes=2)
+    cluster.configure(epilog={"diag_level": 0}, recovery={"auto": False})
+    messages = with_notifications(cluster)
+    helpers.spy_on_slurm(cluster, 'case "$*" in update*Extra=*) exit 1 ;; esac')
+    cluster.run("srun", "-N2", "--gres=gpu:8", "sh", "-c", "inject $SLURMD_NODENAME xid119 0; exit 1")
+    cluster.wait(lambda: not cluster.run("squeue", "-h").stdout, "the Epilogs")
+    messages()
+    return cluster, messages
+
+
+def test_a_node_learns_of_a_peer_that_failed_just_within_ten_minutes_of_it(make_cluster):
+    cluster, messages = fail_unseen_by_each_other(make_cluster)
+    for name, age in (("node01", 800), ("node02", 250)):
+        store = store_of(cluster, name)
+        (own,) = sightings.decoded(name, memos.SIGHTINGS.read(store))
+        store.save(memos=memos.SIGHTINGS.entry(sightings.encoded([own._replace(at=own.at - age)])))
+    helpers.spy_on_slurm(cluster)
+    for name in ("node02", "node01"):
+        cluster.health_check(name)
+        messages()
+    assert offences_of(cluster, "node01") == 0
+
+
+def test_a_cause_that_is_found_just_before_the_resume_counts_even_if_it_cannot_be_shown(make_cluster):
+    cluster, messages = fail_unseen_by_each_other(make_cluster)
+    helpers.spy_on_slurm(cluster, 'case "$*" in update*node01*Extra=*) exit 1 ;; esac')
+    cluster.health_check("node02")
+    messages()
+    assert helpers.result(cluster, "--repair", "reset") == "resumed"
+    assert offences_of(cluster, "node01") == 0
+
+    helpers.spy_on_slurm(cluster)
+    for name in cluster.names:
+        cluster.health_check(name)
+        messages()
+    assert offences_of(cluster, "node02") == 0
 
 
 def test_a_wrong_setting_drains_within_the_limit_reboots_nothing_and_ends_with_the_setting(make_cluster):

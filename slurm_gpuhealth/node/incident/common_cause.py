@@ -36,6 +36,8 @@ from slurm_gpuhealth.slurm.client import Slurm
 # The other nodes' Epilogs and health checks get this many seconds to show their faults before anyone is notified.
 _SETTLE = 5
 _LOCK_WAIT = 15
+# Another node can fail at the very end of TOGETHER, and only the next health check after that sees it.
+_KEEP_LOOKING = 2 * causes.TOGETHER
 
 
 class _Verdict(NamedTuple):
@@ -123,7 +125,7 @@ class _Look:
             node.commit(*rejoined, *events, memos=memos.SIGHTINGS.entry(sightings.encoded(self._own)) | read)
             self._publish()
         if self._own:
-            self._mark_faults()
+            _mark_faults(node, self._own[-1])
 
     def _rejoin(self) -> list[Event]:
         """Tie the newest sighting to the incident that was rebuilt from the reason, after a loss of the store."""
@@ -185,19 +187,17 @@ class _Look:
         if shown and not self.is_alone and (text := sightings.shown_in(shown, self._own)) != shown.extra:
             self._slurm.update(shown.name, f"Extra={text}")
 
-    def _mark_faults(self) -> None:
-        node, own = self._node, self._own[-1]
-        if own.cause and own.incident and _stands(node, own):
-            with IncidentManager(node, None, patience=Deadline.after(60)) as manager:
-                if before := manager.incident:
-                    after = transitions.cause_found(before, own.cause, own.shared, culprit=own.culprit)
-                    if after.hold == before.hold:
-                        manager.update(after)
-                    else:
-                        manager.update(
-                            after, Event("release", "it is no repeat offender, as other nodes failed with it")
-                        )
-                        manager.sync_drain(manager.read_slurm())
+
+def _mark_faults(node: Node, own: Sighting) -> None:
+    if own.cause and own.incident and _stands(node, own):
+        with IncidentManager(node, None, patience=Deadline.after(60)) as manager:
+            if before := manager.incident:
+                after = transitions.cause_found(before, own.cause, own.shared, culprit=own.culprit)
+                if after.hold == before.hold:
+                    manager.update(after)
+                else:
+                    manager.update(after, Event("release", "it is no repeat offender, as other nodes failed with it"))
+                    manager.sync_drain(manager.read_slurm())
 
 
 def look(node: Node, *, may_announce: bool = True) -> bool:
@@ -221,24 +221,33 @@ def is_undecided(node: Node) -> bool:
     if cause_search.news(node, node.recall(memos.CAUSES_READ), causes.TOGETHER):
         return True
     newest = cause_search.own_sightings(node)[-1:] if node.recall(memos.SIGHTINGS) else []
-    recent = [one for one in newest if abs(time.time() - one.at) <= causes.TOGETHER and _stands(node, one)]
+    recent = [one for one in newest if abs(time.time() - one.at) <= _KEEP_LOOKING and _stands(node, one)]
     return any(not one.cause or one.culprit for one in recent) or any(_is_unmarked(node, one) for one in newest)
 
 
 def decide_now(node: Node) -> None:
     """Compare once more before the incident closes or a reboot loses it, since it then stays an offence for good."""
-    if is_undecided(node):
-        with suppress(SlurmError, LockBusy):
+    if not is_undecided(node):
+        return
+    with suppress(SlurmError, LockBusy):
+        try:
             look(node)
+        except SlurmError:
+            # A cause that is stored already counts, whether or not Slurm answers now.
+            with node.lock("cause-look", Deadline.after(60)):
+                for own in cause_search.own_sightings(node)[-1:]:
+                    _mark_faults(node, own)
 
 
 def catch_up(node: Node, state: NodeState | None) -> None:
-    """Start the task if it has work: a failure to compare again, or a sighting to take out of Slurm."""
+    """Start the task if it has work: a failure to compare again, or a sighting to show or to take out of Slurm."""
     if node.config.dry_run:
         return
     own = cause_search.own_sightings(node) if node.recall(memos.SIGHTINGS) else []
     is_orphaned = state is not None and not own and bool(sightings.of(state))
-    if is_undecided(node) or _kept(node, own) != own or is_orphaned:
+    has_cause = any(one.cause for one in own)
+    is_unshown = state is not None and has_cause and sightings.shown_in(state, own) != state.extra
+    if is_undecided(node) or _kept(node, own) != own or is_orphaned or is_unshown:
         node.start_task(tasks.FIND_CAUSE)
 
 
