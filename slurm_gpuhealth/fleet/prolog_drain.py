@@ -4,7 +4,7 @@ This is the only code on a head node that returns a node to service. It needs no
 back what Slurm showed just before the srun. If there is any doubt, the node stays drained.
 
 UNDRAIN is sent only if the node had no DRAIN flag before, has changed only as a failed Prolog changes it, and had no
-real job that may have failed since. A node under test or repair has our reason, so it never qualifies. If a node finds
+real job that has ended since. A node under test or repair has our reason, so it never qualifies. If a node finds
 a fault while it shows "Prolog error", its incident is open, so it refuses jobs and the next health check drains it.
 """
 

@@ -66,6 +66,9 @@ def test_a_job_that_provokes_faults_holds_no_node_and_is_named(make_cluster):
         cluster.run("srun", "-N2", "--gres=gpu:8", "sh", "-c", script)
         cluster.wait(lambda: not cluster.run("squeue", "-h").stdout, "the Epilogs")
         assert len(reasons(cluster)) == 2
+        # A simulated repair takes seconds, and could end before the other node has shown its fault.
+        for name in cluster.names:
+            cluster.wait(lambda name=name, run=run: len(sightings.of(cluster.node(name))) == run, "its sighting")
         if run == 1:
             messages()
             (cause,) = report(cluster.gpuhc("status", "--json"))["causes"]
