@@ -224,7 +224,8 @@ class Sandbox:
 
     def hook(self, name: str, node: str, **variables: str) -> Ran:
         """Run a hook's wrapper now, with no more environment than Slurm would give it."""
-        return self.run(str(self.dir / "etc" / name), env={"SLURMD_NODENAME": node, **variables})
+        context = {"SLURM_SCRIPT_CONTEXT": f"{name}_slurmd"} if name in ("prolog", "epilog") else {}
+        return self.run(str(self.dir / "etc" / name), env={"SLURMD_NODENAME": node, **context, **variables})
 
     def processes(self, node: str, containing: str = "") -> list[int]:
         """The processes inside that run on behalf of a node, by their ids outside."""

@@ -1,6 +1,8 @@
 import fcntl
 import os
 
+import pytest
+
 from slurm_gpuhealth.files import Lock
 from slurm_gpuhealth.node.runtime import marks
 from tests import helpers
@@ -191,6 +193,29 @@ def test_any_other_prolog_error_is_not_ours(cluster):
     assert result(cluster) == "passed"
     assert cluster.node("node01").drained
     assert cluster.node("node01").reason == "Prolog error"
+
+
+@pytest.mark.parametrize(
+    ("reason", "is_known"), [("Prolog error", False), ("Prolog error", True), ("Epilog error", False)]
+)
+def test_a_prolog_that_someone_runs_by_hand_makes_no_drain_ours(cluster, reason, is_known):
+    """Running the hooks by hand is the usual way to learn which of them fails."""
+    drain_as_someone_else(cluster, reason)
+    break_node(cluster, "xid79")
+    job = cluster.run("sbatch", "--parsable", "--wrap=true").stdout.strip() if is_known else "900"
+    env = {"SLURMD_NODENAME": "node01", "SLURM_JOB_ID": job, "SLURM_JOB_GPUS": "0"}
+    assert cluster.run(str(cluster.dir / "etc/prolog"), env=env).returncode == 1
+    assert result(cluster) == "passed"
+    assert cluster.node("node01").drained and cluster.node("node01").reason == reason
+
+
+def test_a_prolog_that_someone_runs_by_hand_drains_a_bad_node_and_records_no_refused_job(cluster):
+    cluster["node01"].inject("xid79")
+    env = {"SLURMD_NODENAME": "node01", "SLURM_JOB_ID": "900", "SLURM_JOB_GPUS": "0"}
+    assert cluster.run(str(cluster.dir / "etc/prolog"), env=env).returncode == 1
+    assert cluster.node("node01").reason.startswith("gpuhc: xid79")
+    history = cluster.gpuhc("history", on="node01").stdout
+    assert "xid79" in history and "job 900" not in history
 
 
 def of_this_node(calls):

@@ -67,7 +67,7 @@ def _check(hook: HookRun, job: HookJob) -> None:
         own = next((other for other in jobs if other.id == job.id), None)
         if own:
             records.end(node, own, os.environ, looked=looked)
-    if own and state and state.drained and not job.succeeded:
+    if own and state and state.drained and not job.succeeded and hook.is_run_by_slurmd:
         from slurm_gpuhealth.node.hook.expedite import restart_if_ruined
 
         restart_if_ruined(hook, own)

@@ -87,7 +87,7 @@ def _decide(hook: HookRun, job: HookJob, seen: Observation) -> None:
         if not hook.refuses and manager.incident and manager.incident.phase is Phase.OPEN:
             manager.read_slurm()  # only Slurm can say whether the job was placed before the drain
             hook.refuses = refuses_jobs(node)
-        if hook.refuses and manager.incident:
+        if hook.refuses and hook.is_run_by_slurmd and manager.incident:
             manager.note_refusal(job.id)
             stored = node.store.database.durable
 
@@ -96,9 +96,9 @@ def _decide(hook: HookRun, job: HookJob, seen: Observation) -> None:
 
         record_and_drain(node, seen, hook.deadline, patient=node.flagged, before_draining=settle)
     finally:
-        if hook.refuses and not stored:
-            node.marks.set(marks.REFUSED)
-        if hook.refuses:
+        if hook.refuses and hook.is_run_by_slurmd:
+            if not stored:
+                node.marks.set(marks.REFUSED)
             from slurm_gpuhealth.node.incident import late_report
 
             late_report.expect(node, job.id, hook.deadline.within(5))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 
 from slurm_gpuhealth.model.deadline import Deadline
@@ -20,6 +21,11 @@ class HookRun:
     def __init__(self, node: Node, deadline: Deadline, probes: Probes | None = None) -> None:
         self.node, self.deadline, self._probes = node, deadline, probes
         self.refuses = False  # kept here so that the job is still refused if the hook then crashes or times out
+
+    @property
+    def is_run_by_slurmd(self) -> bool:
+        """Whether Slurm will see this Prolog or Epilog fail. One that someone runs by hand causes no drain."""
+        return "SLURM_SCRIPT_CONTEXT" in os.environ
 
     def observe(self, *extras: str, finds_hangs: bool = True) -> Observation:
         """Run the passive checks in at most three quarters of the time left, so that there is still time to drain."""

@@ -79,7 +79,7 @@ def expect(node: Node, job_id: int, deadline: Deadline) -> None:
     node.marks.set(marks.UNREPORTED, f"{job_id} {first_refused}")
     with suppress(SlurmError):
         job = Jobs(Slurm.for_node(node, deadline)).find(str(job_id))
-        if job is None:  # someone ran the Prolog by hand
+        if job is None:  # someone imitates slurmd, with a job that does not exist
             if earlier:
                 node.marks.set(marks.UNREPORTED, earlier)
             else:
