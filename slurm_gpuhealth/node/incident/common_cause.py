@@ -203,8 +203,14 @@ def _mark_faults(node: Node, own: Sighting) -> None:
 def look(node: Node, *, may_announce: bool = True) -> bool:
     """Compare once, and return whether the cluster has other nodes."""
     with node.lock("cause-look", Deadline.after(60)):
-        comparison = _Look(node, may_announce=may_announce)
-        comparison.run()
+        try:
+            comparison = _Look(node, may_announce=may_announce)
+            comparison.run()
+        except SlurmError:
+            # A cause that is stored already counts, whether or not Slurm answers now.
+            for own in cause_search.own_sightings(node)[-1:]:
+                _mark_faults(node, own)
+            raise
         return not comparison.is_alone
 
 
@@ -227,16 +233,9 @@ def is_undecided(node: Node) -> bool:
 
 def decide_now(node: Node) -> None:
     """Compare once more before the incident closes or a reboot loses it, since it then stays an offence for good."""
-    if not is_undecided(node):
-        return
-    with suppress(SlurmError, LockBusy):
-        try:
+    if is_undecided(node):
+        with suppress(SlurmError, LockBusy):
             look(node)
-        except SlurmError:
-            # A cause that is stored already counts, whether or not Slurm answers now.
-            with node.lock("cause-look", Deadline.after(60)):
-                for own in cause_search.own_sightings(node)[-1:]:
-                    _mark_faults(node, own)
 
 
 def catch_up(node: Node, state: NodeState | None) -> None:
