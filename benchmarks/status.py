@@ -21,7 +21,7 @@ from random import Random
 
 from benchmarks.timing import cost, in_turn, print_table
 from slurm_gpuhealth import files
-from slurm_gpuhealth.fleet.selection import fold
+from slurm_gpuhealth.fleet.selection import fold_for_slurm
 from slurm_gpuhealth.policy import checker, extra
 from slurm_gpuhealth.sim.cluster import Cluster
 
@@ -50,7 +50,7 @@ def layout(nodes: int) -> tuple[list[str], list[str]]:
     conf = ["SlurmdTimeout=0"]
     for number, (name, share, hardware) in enumerate(KINDS):
         kind = [name.format(n + 1, rack=n // RACK + 1, slot=n % RACK + 1) for n in range(round(nodes * share))]
-        listed = fold(kind)  # as a site writes it; every Slurm command parses this file
+        listed = fold_for_slurm(kind)  # as a site writes it; every Slurm command parses this file
         conf.append(f"NodeName={listed} NodeAddr=127.0.0.1 Port=17999 State=IDLE {hardware}")
         conf.append(f"PartitionName=kind{number} Nodes={listed}")
         names += kind
@@ -66,7 +66,7 @@ def drain_some(cluster: Cluster, names: Sequence[str]) -> dict[str, str]:
     now = time.time()
     for day in {checker.day_of(name, now) for name in names}:  # as the nodes' health checks would have written
         shown = extra.merged("", {"mode": checker.LIVE, "day": day})
-        alike = fold(name for name in (*names, *cluster.names) if checker.day_of(name, now) == day)
+        alike = fold_for_slurm(name for name in (*names, *cluster.names) if checker.day_of(name, now) == day)
         cluster.scontrol("update", f"NodeName={alike}", f"Extra={shown}")
     script = cluster.dir / "work/drains"
     script.write_text("".join(commands))

@@ -12,7 +12,7 @@ from slurm_gpuhealth.cli.speeds import rounds_as_json
 from slurm_gpuhealth.config.load import node_name
 from slurm_gpuhealth.config.schema import LOAD_DURATION
 from slurm_gpuhealth.errors import UsageError
-from slurm_gpuhealth.fleet.selection import expand, fold
+from slurm_gpuhealth.fleet.selection import expand, fold_for_slurm
 from slurm_gpuhealth.model.deadline import Deadline
 from slurm_gpuhealth.model.findings import Status, worst
 from slurm_gpuhealth.model.load import WHOLE_NODE
@@ -67,7 +67,7 @@ def preflight(
     status = worst(node.status for node in survey.nodes.values())
     if as_json:
         listed = [_to_json(name, node) for name, node in survey.nodes.items()]
-        exclude = fold(survey.bad) if survey.bad else ""
+        exclude = fold_for_slurm(survey.bad) if survey.bad else ""
         common.print_json(status=status, job=job, exclude=exclude, nodes=listed, rounds=rounds_as_json(survey.rounds))
     else:
         _print(survey, job, status)
@@ -101,4 +101,4 @@ def _print(survey: Survey, job: int, status: Status) -> None:
     ordered = sorted(survey.nodes.items(), key=lambda item: item[1].status.rank)
     common.print_by_node(("STATUS", "FINDING"), {name: (node.status, _described(node)) for name, node in ordered})
     if survey.bad:
-        print(f"Submit the job again with --exclude={fold(survey.bad)}")
+        print(f"Submit the job again with --exclude={fold_for_slurm(survey.bad)}")

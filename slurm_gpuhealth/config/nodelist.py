@@ -73,6 +73,10 @@ class NodeList:
     def __str__(self) -> str:
         return ",".join(self._written)
 
+    def for_slurm(self) -> str:
+        """Spell out each item that has text after its last bracket, such as n[1-2]-ib, which Slurm 22.05 refuses."""
+        return ",".join(item if item.endswith("]") else ",".join(NodeList(item).names()) for item in self._written)
+
     def without_any_of(self, names: Collection[str]) -> list[str]:
         """Return the items of the list, as they were written, that match none of these names."""
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from slurm_gpuhealth.config.nodelist import NodeList
-from slurm_gpuhealth.fleet.selection import fold
+from slurm_gpuhealth.fleet.selection import fold_for_slurm
 from slurm_gpuhealth.model.nodes import NodeState
 from slurm_gpuhealth.slurm.client import ON_A_NODE, Slurm, gpus_in, output_format, parse_records
 
@@ -28,7 +28,7 @@ def waiting(slurm: Slurm, nodes: Sequence[NodeState]) -> dict[str, Waiting]:
     """Return the jobs and the idle GPUs of each node. This takes two Slurm calls, or none if `nodes` is empty."""
     if not nodes:
         return {}
-    names, jobs = fold(node.name for node in nodes), {node.name: list[AwaitedJob]() for node in nodes}
+    names, jobs = fold_for_slurm(node.name for node in nodes), {node.name: list[AwaitedJob]() for node in nodes}
     fits = len(names) < _LONGEST_LIST
     columns = output_format("JobArrayID", "UserName", "EndTime", "NodeList")
     only = ("-w", names) if fits else ()

@@ -17,7 +17,7 @@ from slurm_gpuhealth import process
 from slurm_gpuhealth.config.load import ConfigFile
 from slurm_gpuhealth.config.settings import Paths
 from slurm_gpuhealth.errors import GpuhcError, SlurmError, Unreachable, UsageError
-from slurm_gpuhealth.fleet.selection import expand, fold
+from slurm_gpuhealth.fleet.selection import expand, fold, fold_for_slurm
 from slurm_gpuhealth.fleet.transport import Transport
 from slurm_gpuhealth.hang import inquiry, processes, wire
 from slurm_gpuhealth.hang.examine import examine
@@ -72,7 +72,8 @@ class _JobNodes:
         request = json.dumps({**asked, "limit": round(limit)})
         pieces = [request[start : start + _LONGEST_ARGUMENT] for start in range(0, len(request), _LONGEST_ARGUMENT)]
         argv = process.own_module("hang.step", *pieces, python=self._config.for_node(names[0]).paths.python)
-        where = [f"--jobid={self._job.id}", f"--nodelist={fold(names)}", f"--nodes={len(names)}", f"-n{len(names)}"]
+        listed = fold_for_slurm(names)
+        where = [f"--jobid={self._job.id}", f"--nodelist={listed}", f"--nodes={len(names)}", f"-n{len(names)}"]
         child = self._slurm.start("srun", [*where, *_OPTIONS, *gpus.split(), *argv], {processes.MARK: "1"}, self._user)
         try:
             child.wait(Deadline.after(limit + _LAUNCH))

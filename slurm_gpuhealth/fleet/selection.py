@@ -18,6 +18,7 @@ _LAST_NUMBER = re.compile(r"(.*?)([0-9]+)([^0-9]*)")
 
 
 def fold(names: Iterable[str]) -> str:
+    """Return a short list for people and for gpuhc. Slurm needs `fold_for_slurm`."""
     if len(listed := list(names)) == 1:
         return listed[0]  # this spares the import
     from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet
@@ -32,6 +33,10 @@ def fold(names: Iterable[str]) -> str:
             others.append(name)
     lists = [f"{start}[{','.join(between)}]{end}" for (start, end), between in numbers.items()]
     return str(NodeSet.fromlist(lists + others, resolver=RESOLVER_NOGROUP))
+
+
+def fold_for_slurm(names: Iterable[str]) -> str:
+    return NodeList(fold(names)).for_slurm()
 
 
 def expand(lists: Sequence[str]) -> list[str]:

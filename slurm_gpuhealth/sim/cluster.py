@@ -41,7 +41,7 @@ class Cluster(Sandbox):
 
     def __init__(
         self,
-        nodes: int = 2,
+        nodes: int | Sequence[str] = 2,  # how many, or their names
         minors: tuple[int, ...] = tuple(range(8)),
         *,
         health_check_interval: int = 0,  # 0: it runs only when health_check() is called

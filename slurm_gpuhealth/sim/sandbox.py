@@ -16,7 +16,7 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
@@ -77,9 +77,11 @@ def _toml(value: object) -> str:
 
 
 class Sandbox:
-    def __init__(self, nodes: int = 1, minors: tuple[int, ...] = tuple(range(8)), uptime: int = LONG_UPTIME) -> None:
+    def __init__(
+        self, nodes: int | Sequence[str] = 1, minors: tuple[int, ...] = tuple(range(8)), uptime: int = LONG_UPTIME
+    ) -> None:
         """`minors` gives each GPU's device file, in NVML's order. `uptime` is the nodes' at the start, in seconds."""
-        self.names = [f"node{number:02}" for number in range(1, nodes + 1)]
+        self.names = [f"node{number:02}" for number in range(1, nodes + 1)] if isinstance(nodes, int) else list(nodes)
         self.minors = minors
         self._uptime = uptime
         self._cleanup = ExitStack()

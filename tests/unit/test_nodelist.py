@@ -19,6 +19,10 @@ def test_expansion(text, names):
     assert NodeList(text).names() == names
 
 
+def test_only_the_items_that_an_old_slurm_refuses_are_spelled_out_for_it():
+    assert NodeList("n[1-9],r[1-2]n[3-4],head,g[1-2]-ib").for_slurm() == "n[1-9],r[1-2]n[3-4],head,g1-ib,g2-ib"
+
+
 def test_padding_is_part_of_a_name():
     nodes = NodeList("node[01-12]")
     assert [name in nodes for name in ("node01", "node12", "node1", "node001", "node13")] == [True, True] + [False] * 3
