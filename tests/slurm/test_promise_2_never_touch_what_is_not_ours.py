@@ -209,6 +209,17 @@ def test_a_prolog_that_someone_runs_by_hand_makes_no_drain_ours(cluster, reason,
     assert cluster.node("node01").drained and cluster.node("node01").reason == reason
 
 
+def test_a_prolog_that_someone_runs_inside_a_job_makes_no_drain_ours(make_cluster):
+    """With a TaskProlog, Slurm leaves SLURM_SCRIPT_CONTEXT=prolog_task in the environment of every task."""
+    cluster = make_cluster(nodes=1, conf=["TaskProlog={dir}/etc/task-prolog"])
+    cluster.configure(recovery={"auto": False})
+    drain = "scontrol update NodeName=node01 State=DRAIN Reason='Prolog error'"
+    ran = helpers.srun(cluster, "sh", "-c", f"{drain}; inject node01 xid79 0; {cluster.dir}/etc/prolog")
+    assert "gpuhc refused the job" in ran.stdout
+    assert result(cluster) == "passed"
+    assert cluster.node("node01").drained and cluster.node("node01").reason == "Prolog error"
+
+
 def test_a_prolog_that_someone_runs_by_hand_drains_a_bad_node_and_records_no_refused_job(cluster):
     cluster["node01"].inject("xid79")
     env = {"SLURMD_NODENAME": "node01", "SLURM_JOB_ID": "900", "SLURM_JOB_GPUS": "0"}

@@ -25,7 +25,8 @@ class HookRun:
     @property
     def is_run_by_slurmd(self) -> bool:
         """Whether Slurm will see this Prolog or Epilog fail. One that someone runs by hand causes no drain."""
-        return "SLURM_SCRIPT_CONTEXT" in os.environ
+        # With a TaskProlog, every shell inside a job has this variable too, as "prolog_task".
+        return os.environ.get("SLURM_SCRIPT_CONTEXT") in ("prolog_slurmd", "epilog_slurmd")
 
     def observe(self, *extras: str, finds_hangs: bool = True) -> Observation:
         """Run the passive checks in at most three quarters of the time left, so that there is still time to drain."""
