@@ -259,13 +259,16 @@ def tend(cluster, until, what, nodes=("node01",), timeout=120):
 
 
 def tend_until_quiet(cluster, node="node01"):
-    """Run health checks until one starts no worker."""
+    """Run health checks until one starts no worker. One that a reboot kills or overlaps does not count."""
+
+    def progress():
+        return len(events(cluster, "request", node)), (cluster[node].dir / "boot_id").read_text()
 
     def quiet():
-        requests = len(events(cluster, "request", node))
+        before = progress()
         wait_for_worker_to_end(cluster, node)
-        cluster.health_check(node)
-        return len(events(cluster, "request", node)) == requests and not cluster.processes(node, WORKER)
+        has_finished = cluster.health_check(node).returncode == 0
+        return has_finished and not cluster.processes(node, WORKER) and progress() == before
 
     cluster.health_check(node)
     cluster.wait(quiet, "recovery to come to rest", 120)
