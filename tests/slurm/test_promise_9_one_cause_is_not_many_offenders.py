@@ -109,15 +109,21 @@ def test_a_job_is_not_requeued_once_it_has_provoked_a_fault_on_three_nodes(make_
     cluster.wait(lambda: sum(offences_of(cluster, name) for name in reasons(cluster)) == 2, "the third to be excused")
 
 
-@pytest.mark.parametrize("mishap", ["exit 1", "kill -KILL $PPID; exit 1"], ids=["refused", "killed"])
-def test_a_search_that_ends_just_after_it_has_found_the_cause_leaves_no_offence(make_cluster, mishap):
+def fail_together(make_cluster, before_each_slurm_call):
+    """One job leaves a fault on two nodes."""
     cluster = make_cluster(nodes=2)
     cluster.configure(epilog={"diag_level": 0}, recovery={"auto": False})
     messages = with_notifications(cluster)
-    calls = helpers.spy_on_slurm(cluster, f'case "$*" in update*Extra=*cause=*) {mishap} ;; esac')
+    calls = helpers.spy_on_slurm(cluster, before_each_slurm_call)
     cluster.run("srun", "-N2", "--gres=gpu:8", "sh", "-c", "inject $SLURMD_NODENAME xid119 0; exit 1")
     cluster.wait(lambda: not cluster.run("squeue", "-h").stdout, "the Epilogs")
     messages()
+    return cluster, messages, calls
+
+
+@pytest.mark.parametrize("mishap", ["exit 1", "kill -KILL $PPID; exit 1"], ids=["refused", "killed"])
+def test_a_search_that_ends_just_after_it_has_found_the_cause_leaves_no_offence(make_cluster, mishap):
+    cluster, _, calls = fail_together(make_cluster, f'case "$*" in update*Extra=*cause=*) {mishap} ;; esac')
     assert any("cause=" in call for call in calls())
 
     helpers.spy_on_slurm(cluster)
@@ -127,14 +133,8 @@ def test_a_search_that_ends_just_after_it_has_found_the_cause_leaves_no_offence(
 
 
 def fail_unseen_by_each_other(make_cluster):
-    """One job leaves a fault on two nodes, and Slurm refuses to show either's sighting."""
-    cluster = make_cluster(nodes=2)
-    cluster.configure(epilog={"diag_level": 0}, recovery={"auto": False})
-    messages = with_notifications(cluster)
-    helpers.spy_on_slurm(cluster, 'case "$*" in update*Extra=*) exit 1 ;; esac')
-    cluster.run("srun", "-N2", "--gres=gpu:8", "sh", "-c", "inject $SLURMD_NODENAME xid119 0; exit 1")
-    cluster.wait(lambda: not cluster.run("squeue", "-h").stdout, "the Epilogs")
-    messages()
+    """Slurm refuses to show either node's sighting."""
+    cluster, messages, _ = fail_together(make_cluster, 'case "$*" in update*Extra=*) exit 1 ;; esac')
     return cluster, messages
 
 
